@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from batonkv.bench import paper, placement, router, scheduling, transfer
+from batonkv.bench import handoff, paper, placement, router, scheduling, transfer
 from batonkv.protocol.generation import Request, Sampling
 
 
@@ -37,3 +37,9 @@ def test_the_timed_benchmarks_run(tiny_model, capsys):
     assert "64 KiB, scattered" in capsys.readouterr().out
     router.main(str(tiny_model), streams=20, tokens=5, step_ms=5, repeats=2)
     assert "20 and 0" in capsys.readouterr().out
+
+
+def test_the_hand_off_benchmark_runs(tiny_model, capsys):
+    handoff.main(str(tiny_model), tokens=40, threads=1, repeats=1, idle_s=0)
+    printed = capsys.readouterr().out
+    assert all(f"role {role}" in printed for role in ("both", "prefill", "decode"))
