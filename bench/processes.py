@@ -1,6 +1,7 @@
 """batonkv's own processes on loopback, for benchmarks that need real ones."""
 
 import asyncio
+import random
 import socket
 import sys
 import tempfile
@@ -15,11 +16,18 @@ from ..protocol.errors import StartupError
 HOST = "127.0.0.1"
 
 
+def free_port() -> int:
+    """Below the system's own range, so that no other socket takes it while its server is down."""
+    while True:
+        port = random.SystemRandom().randrange(12000, 32000)
+        with suppress(OSError), socket.create_server((HOST, port)):
+            return port
+
+
 @asynccontextmanager
 async def running(*arguments: object) -> AsyncIterator[str]:
     """The URL of a `batonkv` command, once it is ready."""
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = sys.executable, "-P", "-m", "batonkv.cli", *map(str, arguments), f"--port={port}"
     with tempfile.TemporaryFile("w+") as log:
         process = await asyncio.create_subprocess_exec(*command, stdout=log, stderr=log)
@@ -42,13 +50,17 @@ async def get(url: str) -> str:
 
 
 async def sample_sum(url: str, name: str, **labels: str) -> float:
-    """The sum of a server's Prometheus samples that have this name and these labels."""
-    return sum(
+    return sum(samples(await get(f"{url}/metrics"), name, labels))
+
+
+def samples(metrics: str, name: str, labels: dict[str, str]) -> list[float]:
+    """The values on a page of Prometheus metrics that have this name and these labels."""
+    return [
         sample.value
-        for family in text_string_to_metric_families(await get(f"{url}/metrics"))
+        for family in text_string_to_metric_families(metrics)
         for sample in family.samples
         if sample.name == name and labels.items() <= sample.labels.items()
-    )
+    ]
 
 
 async def _is_ready(url: str) -> bool:

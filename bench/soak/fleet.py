@@ -1,21 +1,20 @@
 """The processes of a soak, all on loopback, and the faults that they can be given."""
 
 import asyncio
-import random
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
+
+from ..processes import free_port, samples
 
 
 class Server:
     def __init__(self, name: str, command: list[str], logs: Path) -> None:
-        self.name, self.port = name, _free_port()
+        self.name, self.port = name, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._command, self._logs = [*command, "--port", str(self.port)], logs
         self.start()
@@ -36,13 +35,7 @@ class Server:
         self.process.send_signal(signal.SIGCONT)
 
     async def metric(self, http: httpx.AsyncClient, name: str, **labels: str) -> float:
-        text = (await http.get(f"{self.url}/metrics")).text
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(text)
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
-        )
+        return sum(samples((await http.get(f"{self.url}/metrics")).text, name, labels))
 
 
 class Fleet:
@@ -80,11 +73,3 @@ class Fleet:
         for server in (self.redis, *self.nodes, *self.routers):
             server.process.kill()
             server.process.wait()
-
-
-def _free_port() -> int:
-    """Below the system's own range, so that nothing takes it while its server is down."""
-    while True:
-        port = random.SystemRandom().randrange(12000, 32000)
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port

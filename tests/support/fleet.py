@@ -2,8 +2,6 @@
 
 import json
 import os
-import random
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,20 +12,13 @@ from pathlib import Path
 
 import httpx
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
+
+from batonkv.bench.processes import free_port, samples
 
 MODEL_NAME = "test-model"
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
 NIXL_ON_LOOPBACK = {"UCX_TLS": "sm,self,tcp", "UCX_NET_DEVICES": "lo"}
 http = httpx.Client(trust_env=False, timeout=120, limits=httpx.Limits(max_connections=None))
-
-
-def free_port() -> int:
-    """From below the range that the system hands out, so that no other socket takes it first."""
-    while True:
-        port = random.SystemRandom().randrange(12000, 32000)
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
 
 
 def eventually(condition, timeout_s=60.0):
@@ -53,12 +44,7 @@ class Server:
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
-        values = [
-            sample.value
-            for family in text_string_to_metric_families(http.get(f"{self.url}/metrics").text)
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
-        ]
+        values = samples(http.get(f"{self.url}/metrics").text, name, labels)
         assert values, f"no metric {name} {labels}"
         return sum(values)
 
