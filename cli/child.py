@@ -17,8 +17,9 @@ class Child:
         environment: Mapping[str, str],
         listener: socket.socket,
         also: Sequence[socket.socket] = (),  # more for it to inherit
+        log_fd: int | None = None,  # in place of our standard error
     ) -> None:
-        self.name, self.listener = name, listener
+        self.name, self.listener, self._log_fd = name, listener, log_fd
         self._arguments, self._environment, self._also = arguments, environment, also
         self._process: asyncio.subprocess.Process | None = None
 
@@ -34,6 +35,7 @@ class Child:
                     *self._arguments[1:],
                     env=self._environment,
                     stdin=asyncio.subprocess.DEVNULL,
+                    stderr=self._log_fd,
                     pass_fds=[each.fileno() for each in (self.listener, theirs, *self._also)],
                     start_new_session=True,  # Ctrl-C reaches the launcher, which stops us in order
                 )

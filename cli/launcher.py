@@ -27,7 +27,7 @@ from .flags import (
     RouterFlags,
 )
 from .groups import as_arguments
-from .logs import configure_logging
+from .logs import LogRelay, configure_logging
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +68,11 @@ def launch(
         nodes.append(Child(role, arguments, environment, listen(_LOOPBACK, 0)))
     flags = as_arguments(shared, replace(router, api_key=None, startup_wait=1e9))
     arguments = ["router", *flags, *(f"--node={_url(child)}" for child in nodes), "--", str(folder)]
-    launcher = _Launcher(Child("router", arguments, environment, front), nodes)
-    asyncio.run(launcher.run(process.shutdown_timeout, sample_chat, names[0], router.api_key))
+    # The router logs a request as it ends, which is before the sample chat has ended its line.
+    chat_log = LogRelay() if sample_chat else None
+    log_fd = chat_log.sink if chat_log else None
+    launcher = _Launcher(Child("router", arguments, environment, front, log_fd=log_fd), nodes)
+    asyncio.run(launcher.run(process.shutdown_timeout, chat_log, names[0], router.api_key))
 
 
 class _Launcher:
@@ -79,12 +82,16 @@ class _Launcher:
         self._stop = asyncio.Event()
         self._error: str | None = None
 
-    async def run(self, grace_s: float, sample_chat: bool, model: str, api_key: str | None) -> None:
+    async def run(
+        self, grace_s: float, chat_log: LogRelay | None, model: str, api_key: str | None
+    ) -> None:
+        if chat_log:
+            asyncio.get_running_loop().add_reader(chat_log.source, chat_log.pass_on)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt, number)
         keepers = [asyncio.create_task(self._keep(child)) for child in (*self._nodes, self._router)]
-        greeter = asyncio.create_task(self._greet(sample_chat, model, api_key))
+        greeter = asyncio.create_task(self._greet(chat_log, model, api_key))
         await self._stop.wait()
         greeter.cancel()
         if self._ready:  # the router first: it needs the nodes to finish its streams
@@ -128,7 +135,7 @@ class _Launcher:
                 await asyncio.wait_for(self._stop.wait(), delay_s)
             delay_s = min(2 * delay_s, longest_s)
 
-    async def _greet(self, sample_chat: bool, model: str, api_key: str | None) -> None:
+    async def _greet(self, chat_log: LogRelay | None, model: str, api_key: str | None) -> None:
         url = _url(self._router)
         async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as http:
             while not self._ready:
@@ -136,10 +143,10 @@ class _Launcher:
                 with suppress(httpx.HTTPError):
                     self._ready = (await http.get("/ready")).is_success
             log.info("ready: %s/v1 serves %s", url, model)
-            if sample_chat:
+            if chat_log:
                 from .sample_chat import show_sample_chat
 
-                await show_sample_chat(http, model, api_key)
+                await show_sample_chat(http, model, api_key, chat_log)
 
 
 async def _terminate(children: list[Child], grace_s: float) -> None:

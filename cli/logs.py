@@ -2,7 +2,10 @@
 
 import json
 import logging
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))}
@@ -28,6 +31,33 @@ class _Formatter(logging.Formatter):
             if value not in (None, []):
                 words.append(f"{name}={json.dumps(value, separators=(',', ':'))}")
         return " ".join(words) + (f"\n{trace}" if trace else "")
+
+
+class LogRelay:
+    """A child's log on its way to ours, so that it can wait while we are in mid-line."""
+
+    def __init__(self) -> None:
+        self.source, self.sink = os.pipe()
+        os.set_blocking(self.source, False)
+        self._unwritten, self._held = b"", False
+
+    def pass_on(self) -> None:
+        with suppress(BlockingIOError):
+            self._unwritten += os.read(self.source, 2**20)
+        if not self._held:
+            lines, self._unwritten = self._unwritten, b""
+            with suppress(OSError):  # the terminal is gone
+                sys.stderr.buffer.write(lines)
+                sys.stderr.buffer.flush()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
+            self.pass_on()
 
 
 def configure_logging(process: str, level: str, log_format: str) -> None:

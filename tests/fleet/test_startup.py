@@ -1,5 +1,6 @@
 """Starting and stopping, as someone at a terminal would."""
 
+import re
 import shutil
 import signal
 import socket
@@ -122,6 +123,9 @@ def test_the_sample_chat_shows_the_blocks_moved_and_a_curl_line_that_works(tiny_
         server.wait_ready()
         curl = eventually(lambda: [x for x in server.log().splitlines() if x.startswith("curl ")])
         assert "5 KV blocks" in server.log()
+        assert re.search(
+            r"\n\n[\d:]+ INFO \[router:\d+\] request ", server.log()
+        )  # after the reply
         reply = subprocess.check_output(f"BATONKV_API_KEY=hush-hush; {curl[0]} -s", shell=True)
         assert b'"chat.completion"' in reply
         assert "hush-hush" not in server.log()
