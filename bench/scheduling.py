@@ -13,6 +13,7 @@ import torch
 import typer
 
 from ..engine.inputs import InputBuffers
+from ..protocol.garbage import settle_memory
 from ..protocol.generation import Request, Sampling
 from ..scheduling.generation import Generations
 from ..scheduling.scheduler import Scheduler
@@ -56,6 +57,7 @@ def main(
     context: Annotated[int, typer.Option(min=1, help="Mean tokens in a sequence.")] = 1024,
     steps: Annotated[int, typer.Option(min=1)] = 100,
 ) -> None:
+    settle_memory()  # as a node does
     rows: list[Row] = [("Sequences", "Plan (ms)", "Prepare", "Both", "Each (µs)", "Complete (ms)")]
     for sequences in 256, 1024, 2560:
         plan, prepare, complete = (1e3 * part for part in time_steps(sequences, context, steps))

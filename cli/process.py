@@ -1,7 +1,6 @@
 """What every serving process does: listen, log, hear signals, and exit without delay."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -62,12 +61,6 @@ def new_registry() -> CollectorRegistry:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     return registry
-
-
-def settle_memory() -> None:
-    """Keep full collections from walking every imported module while tokens wait."""
-    gc.collect()
-    gc.freeze()
 
 
 class HttpServer(uvicorn.Server):

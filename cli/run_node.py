@@ -11,10 +11,11 @@ from ..node.settings import NodeSettings
 from ..protocol.cluster import Role
 from ..protocol.connection import SECRET_VARIABLE
 from ..protocol.errors import StartupError
+from ..protocol.garbage import settle_memory
 from ..protocol.listening import bound_address, listen
 from .extras import import_extra
 from .flags import EngineFlags, NodeFlags, PortFlags, ProcessFlags, RankFlags
-from .process import HttpServer, first_of, new_registry, run_process, settle_memory
+from .process import HttpServer, first_of, new_registry, run_process
 from .ranks import RankGroup
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,6 @@
 """Wiring a router."""
 
 import asyncio
-import gc
 import os
 import socket
 import sys
@@ -12,11 +11,12 @@ from ..checkpoint.files import find_model
 from ..checkpoint.fingerprint import tokenizer_digest
 from ..cluster.discovery import Discovery
 from ..protocol.connection import SECRET_VARIABLE
+from ..protocol.garbage import settle_memory
 from ..router.fleet import LiveFleet
 from ..router.settings import FleetSettings
 from .extras import import_extra
 from .flags import ProcessFlags, RouterFlags
-from .process import HttpServer, first_of, new_registry, run_process, settle_memory
+from .process import HttpServer, first_of, new_registry, run_process
 
 
 def run_router(
@@ -65,7 +65,6 @@ def run_router(
         api = ApiSettings(names, router.api_key, parse_origins(router.allowed_origins or []))
         app = create_app(api, checkpoint, tokenizer, fleet, registry)
         settle_memory()
-        gc.set_threshold(50_000)  # by default, each round of tokens over many streams collects
 
         server = HttpServer(app, process.shutdown_timeout)
         http = asyncio.create_task(server.serve([listener]))
