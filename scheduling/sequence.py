@@ -41,6 +41,7 @@ class Sequence:
     planned: int = 0  # tokens with KV once the steps in flight are done
     computed: int = 0  # tokens with KV now
     named_blocks: int = 0
+    forked: bool = False  # as parent or child: nothing else shares a block that is still written
     pending: int = 0  # tokens that steps in flight are sampling
     steps_in_flight: int = 0
 

@@ -48,6 +48,7 @@ class BlockTables:
         """Let `child` read the KV of `parent`'s first `tokens`. Whoever writes next, copies."""
         child.blocks = parent.blocks[: self._settings.blocks_for(tokens)]
         self.pool.retain(child.blocks)
+        parent.forked = child.forked = True
         child.planned = child.computed = tokens
         child.named_blocks = min(parent.named_blocks, tokens // self._block_size)
 
@@ -70,6 +71,8 @@ class BlockTables:
         return copy
 
     def _must_copy(self, sequence: Sequence) -> bool:
+        if not sequence.forked:  # asking the pool would miss the processor's cache several times
+            return False
         at, size = sequence.planned, self._block_size
         return at % size > 0 and not self.pool.is_writable(sequence.blocks[at // size])
 
