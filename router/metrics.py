@@ -1,8 +1,13 @@
 """The router's Prometheus metrics. Latencies are taken here, where a client would feel them."""
 
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 from ..protocol.cluster import Role
 from ..protocol.metrics import LATENCY_BUCKETS_S
@@ -10,11 +15,34 @@ from .members import Loss
 from .placement import Reason
 
 
+class Latencies(Collector):
+    """A histogram for the event loop alone. The library's locks cost too much for every token."""
+
+    def __init__(self, name: str, meaning: str, model_name: str) -> None:
+        self._name, self._meaning, self._model_name = name, meaning, model_name
+        self._counts, self._sum_s = [0] * (len(LATENCY_BUCKETS_S) + 1), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(LATENCY_BUCKETS_S, seconds)] += 1
+        self._sum_s += seconds
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        family = HistogramMetricFamily(self._name, self._meaning, labels=["model_name"])
+        bounds = [*(str(float(bound)) for bound in LATENCY_BUCKETS_S), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        family.add_metric([self._model_name], buckets, self._sum_s)
+        yield family
+
+
 class RouterMetrics:
     def __init__(self, model_name: str, registry: CollectorRegistry) -> None:
         def histogram(name: str, meaning: str, *labels: str) -> Histogram:
             names = ["model_name", *labels]
             return Histogram(name, meaning, names, buckets=LATENCY_BUCKETS_S, registry=registry)
+
+        def latencies(name: str, meaning: str) -> Latencies:
+            registry.register(collector := Latencies(name, meaning, model_name))
+            return collector
 
         def counters(name: str, meaning: str, label: str, *values: str) -> dict[str, Counter]:
             counter = Counter(name, meaning, ["model_name", label], registry=registry)
@@ -24,7 +52,7 @@ class RouterMetrics:
             return Gauge(name, meaning, ["model_name", *labels], registry=registry)
 
         self.first_token, self.inter_token, self.end_to_end = (
-            histogram(name, meaning).labels(model_name)
+            latencies(name, meaning)
             for name, meaning in (
                 ("vllm:time_to_first_token_seconds", "Time to a request's first token."),
                 ("vllm:inter_token_latency_seconds", "Time between a request's tokens."),

@@ -61,7 +61,9 @@ class LiveRun:
         self._attempt: _Attempt | None = None
         self._placing: asyncio.Task[None] | None = None
         self._unread: list[Token] = []
-        self._changed = asyncio.Event()
+        # It has one reader, and an `Event` would cost a tenth of the router's time for a token.
+        self._new_future = asyncio.get_running_loop().create_future
+        self._changed: asyncio.Future[None] = self._new_future()
         self._error: RequestError | None = None
         self._shunned: set[NodeView] = set()
         self._refusal: RequestError | None = None
@@ -111,7 +113,7 @@ class LiveRun:
             self._deaths, self._waited_s = 0, 0.0
             self._story.heard(output)
             self._unread += tokens
-        self._changed.set()
+        self._wake()
 
     def on_lost(self, loss: Loss) -> None:
         assert self._attempt
@@ -159,7 +161,7 @@ class LiveRun:
                     self._shunned.clear()
         except RequestError as error:
             self._error = error
-            self._changed.set()
+            self._wake()
         else:
             if not self._progress.done and choice:
                 self._send(*choice)
@@ -198,16 +200,20 @@ class LiveRun:
         self.decode_node, self.prefill_node = decode.view.url, prefill.view.url if prefill else None
         self._story.placed(placement)
 
-    async def _wait(self) -> None:
+    def _wait(self) -> asyncio.Future[None]:
         if self._error:
             raise self._error
-        self._changed.clear()
-        await self._changed.wait()
+        self._changed = self._new_future()
+        return self._changed
+
+    def _wake(self) -> None:
+        if not self._changed.done():
+            self._changed.set_result(None)
 
     def _fail(self, error: RequestError) -> None:
         self._stop()
         self._error = error
-        self._changed.set()
+        self._wake()
 
     def _stop(self) -> None:
         if self._placing:
