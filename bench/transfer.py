@@ -1,4 +1,4 @@
-"""KV blocks between two processes by the TCP transport, beside a plain socket copy of them.
+"""KV blocks between two processes by the TCP transport, beside bare socket copies of them.
 
 python -m batonkv.bench.transfer
 """
@@ -6,6 +6,7 @@ python -m batonkv.bench.transfer
 import asyncio
 import multiprocessing
 import random
+import select
 import socket
 import time
 from multiprocessing.connection import Connection
@@ -15,7 +16,6 @@ import numpy as np
 import torch
 import typer
 import uvloop
-from numpy.typing import NDArray
 
 from ..engine.memory import allocate_pool
 from ..kvtransfer.memory import KvMemory
@@ -24,6 +24,7 @@ from ..protocol.listening import listen
 from .tables import Row, print_table
 
 _HOST = "127.0.0.1"
+_PIECE_BYTES = 2**20
 
 
 def _pool(blocks: int, block_bytes: int, fill: int) -> torch.Tensor:
@@ -31,28 +32,41 @@ def _pool(blocks: int, block_bytes: int, fill: int) -> torch.Tensor:
     return allocate_pool((blocks, block_bytes), torch.uint8, torch.device("cpu")).fill_(fill)
 
 
-def _clocks() -> NDArray[np.float64]:
-    return np.array([time.perf_counter(), time.thread_time()])
+def _send_copy(address: tuple[str, int], data: memoryview, tuned: bool) -> None:
+    """A plain copy is one call. A tuned one uses its socket as the transport does."""
+    size = _PIECE_BYTES if tuned else len(data)
+    with socket.create_connection(address) as peer:
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, tuned)
+        for start in range(0, len(data), size):
+            peer.sendall(data[start : start + size])
+        peer.recv(1)
+
+
+def _receive_copy(listener: socket.socket, rest: memoryview, tuned: bool) -> None:
+    with listener.accept()[0] as peer:
+        while rest:
+            if tuned:
+                wake_bytes = min(len(rest), _PIECE_BYTES // 2)
+                peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_bytes)
+                select.select([peer], [], [])
+                rest = rest[peer.recv_into(rest[:_PIECE_BYTES], 0, socket.MSG_DONTWAIT) :]
+            else:
+                rest = rest[peer.recv_into(rest) :]
+        peer.sendall(b"!")
 
 
 def _receive(pipe: Connection, blocks: int, block_bytes: int) -> None:
-    """For each order of blocks that the sender names, take one plain copy and one write."""
+    """For each order of blocks that the sender names, take both copies and one write."""
 
     async def serve() -> None:
         pool, plain = _pool(blocks, block_bytes, 0), socket.create_server((_HOST, 0))
         transport = TcpTransport(KvMemory(pool), listen(_HOST, 0))
         while order := await asyncio.to_thread(pipe.recv):
             pipe.send((plain.getsockname(), destination := transport.expect(order)))
-            started = time.thread_time()
-            with plain.accept()[0] as peer:
-                rest = pool.view(-1).numpy().data
-                while rest:
-                    rest = rest[peer.recv_into(rest) :]
-                peer.sendall(b"!")
-            between = time.thread_time()
+            for tuned in False, True:
+                _receive_copy(plain, pool.view(-1).numpy().data, tuned)
             await asyncio.to_thread(pipe.recv)
             await transport.forget(destination)
-            pipe.send((between - started, time.thread_time() - between))
 
     uvloop.run(serve())
 
@@ -67,20 +81,16 @@ async def _send(pipe: Connection, blocks: int, block_bytes: int, repeats: int) -
         for _ in range(repeats):
             pipe.send(order)
             address, destination = pipe.recv()
-            started = _clocks()
-            with socket.create_connection(address) as peer:
-                peer.sendall(pool.view(-1).numpy().data)
-                peer.recv(1)
-            between = _clocks()
+            marks = [time.perf_counter()]
+            for tuned in False, True:
+                _send_copy(address, pool.view(-1).numpy().data, tuned)
+                marks.append(time.perf_counter())
             await transport.write(order, destination, _HOST)
-            took = np.array([between - started, _clocks() - between])
+            timings.append(np.diff([*marks, time.perf_counter()]))
             pipe.send("written")
-            took[:, 1] += pipe.recv()
-            timings.append(took)
-        (plain_s, plain_cpu_s), (ours_s, ours_cpu_s) = np.median(timings, axis=0)
-        rates = (f"{pool.nbytes / 1e9 / seconds:.2f}" for seconds in (ours_s, plain_s))
-        shares = f"{plain_s / ours_s:.0%}", f"{plain_cpu_s / ours_cpu_s:.0%}"
-        rows.append((f"{block_bytes // 1024:,} KiB, {name}", *rates, *shares))
+        *copies, ours = pool.nbytes / 1e9 / np.median(timings, axis=0)
+        cells = (cell for rate in copies for cell in (f"{rate:.2f}", f"{ours / rate:.0%}"))
+        rows.append((f"{block_bytes // 1024:,} KiB, {name}", f"{ours:.2f}", *cells))
     await transport.close()
     return rows
 
@@ -92,9 +102,7 @@ def main(
     mib: Annotated[int, typer.Option(min=1, help="In one write, as in a node's largest.")] = 128,
     repeats: Annotated[int, typer.Option(min=1)] = 15,
 ) -> None:
-    rows: list[Row] = [
-        ("Blocks", "Transport (GB/s)", "Plain socket (GB/s)", "Share", "By CPU time")
-    ]
+    rows: list[Row] = [("Blocks", "Transport (GB/s)", "Plain copy", "Share", "Tuned copy", "Share")]
     for kib in block_kib or (360, 2048):
         shape = max(mib * 1024 // kib, 1), kib * 1024
         ours, theirs = multiprocessing.Pipe()
