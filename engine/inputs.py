@@ -1,7 +1,6 @@
 """A step's plan as tensors, in buffers that stay in place so that a captured step can read them."""
 
 import struct
-from collections.abc import Iterable
 from itertools import accumulate
 
 import numpy as np
@@ -19,12 +18,13 @@ class InputBuffers:
         self._block_size = settings.block_size
         tokens, sequences = settings.max_num_batched_tokens, settings.max_num_seqs
         table = sequences * settings.blocks_for(settings.context_tokens)
-        sizes = tokens, tokens, tokens, sequences + 1, sequences, sequences, table
+        sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences, table]
         # One buffer, with the large and mostly empty table last, so that a step is one short copy.
         *self._starts, total = accumulate(sizes, initial=0)
         self._host = np.zeros(total, dtype=np.int32)
         self._buffer = torch.from_numpy(self._host).to(device)
         self._rows: dict[int, tuple[list[int], bytes]] = {}  # of the last step, by sequence
+        self._sizes, self._views = list[int](), list[Tensor]()  # of the last step
         self.largest = _batch(self._slices(sizes), tokens, settings.context_tokens, None)
 
     def load(self, step: Step) -> Batch:
@@ -48,7 +48,7 @@ class InputBuffers:
             used = torch.from_numpy(self._host[: self._starts[-1] + table_size])
             self._buffer[: len(used)].copy_(pinned(used, self._buffer.device), non_blocking=True)
         return _batch(
-            self._slices(len(data) // 4 for data in columns),
+            self._slices([len(data) // 4 for data in columns]),
             max_query_len=max(len(chunk.tokens) for chunk in step.chunks),
             max_context_len=max(context_lens),
             prefill_context_tokens=sum(chunk.end for chunk in step.chunks if len(chunk.tokens) > 1),
@@ -66,8 +66,11 @@ class InputBuffers:
             rows.append(row[1])
         return b"".join(rows)
 
-    def _slices(self, sizes: Iterable[int]) -> list[Tensor]:
-        return [self._buffer[at : at + size] for at, size in zip(self._starts, sizes, strict=True)]
+    def _slices(self, sizes: list[int]) -> list[Tensor]:
+        if sizes != self._sizes:
+            spans = zip(self._starts, sizes, strict=True)
+            self._sizes, self._views = sizes, [self._buffer[at : at + size] for at, size in spans]
+        return self._views
 
 
 def _packed(values: list[int]) -> bytes:

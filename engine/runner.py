@@ -112,7 +112,9 @@ class Runner:
             if chunk.tokens[0] == PENDING:
                 moves.append((drawn_row[chunk.sequence], row))
             row += len(chunk.tokens)
-        if moves:
+        if len(moves) == row == len(drawn_row) and all(a == b for a, b in moves):
+            batch.token_ids.copy_(self._last.tokens)  # the same streams go on, as they mostly do
+        elif moves:
             sources, targets = self._indices(moves).unbind(1)
             batch.token_ids[targets] = self._last.tokens[sources]
 

@@ -5,7 +5,7 @@ request. Nothing here waits for the device, but for `Drawn.read`.
 """
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from ..kernels.backend import Backend, Draws
 from ..kernels.device import upload
+from ..protocol.generation import Sampling
 from ..scheduling.step import Draw, Sampled
 from .grammar import Grammars
 from .penalties import Penalties, apply_bias
@@ -53,6 +54,7 @@ class Sampler:
         self._backend, self._grammars = backend, grammars
         self._penalties = Penalties()
         self._last: Drawn | None = None
+        self._uploaded: tuple[list[Sampling], Draws] | None = None
 
     def sample(self, logits: Tensor, draws: dict[int, Draw]) -> Drawn:
         """Overwrites `logits`. Scores are taken first, so they are the model's own."""
@@ -79,14 +81,25 @@ class Sampler:
         return self._last.tokens[self._tensor([row_of[each] for each in sequences], torch.int64)]
 
     def _settings(self, draws: list[Draw], vocab: int) -> Draws:
+        """Most steps draw for the same requests as the last, and need only new keys, if any."""
         settings = [draw.sampling for draw in draws]
+        if self._uploaded is None or self._uploaded[0] != settings:
+            self._uploaded = settings, self._upload(settings, self._keys(draws), vocab)
+            return self._uploaded[1]
+        same = self._uploaded[1]
+        return replace(same, keys=self._keys(draws)) if same.any_random else same
+
+    def _keys(self, draws: list[Draw]) -> Tensor:
+        return self._tensor([noise_key(draw) for draw in draws], torch.int64)
+
+    def _upload(self, settings: list[Sampling], keys: Tensor, vocab: int) -> Draws:
         temperatures = [s.temperature * (s.temperature >= _MIN_TEMPERATURE) for s in settings]
         return Draws(
             temperature=self._tensor(temperatures, torch.float32),
             top_k=self._tensor([min(s.top_k, vocab) for s in settings], torch.int32),
             top_p=self._tensor([s.top_p for s in settings], torch.float32),
             min_p=self._tensor([s.min_p for s in settings], torch.float32),
-            keys=self._tensor([noise_key(draw) for draw in draws], torch.int64),
+            keys=keys,
             any_random=any(temperatures),
             any_filtered=any(s.top_k or s.top_p < 1 or s.min_p for s in settings),
         )
