@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ..backend import Activation, Backend, Batch, Draws, Experts, Forward
 from .capture import NotReplayableError, Recording, Replay
-from .library import Argument, Call, Library
+from .library import Argument, Call, Library, words
 from .memory import HugePages
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,9 @@ class PackedMatrix(NamedTuple):
     dtype: int
     outputs: int
     inputs: int
+    outliers: Tensor | None = None
+    outlier_starts: Tensor | None = None
+    lowest_exponent: int = 0
 
 
 class CpuBackend(Backend[PackedMatrix]):
@@ -39,6 +42,8 @@ class CpuBackend(Backend[PackedMatrix]):
         self.name = f"cpu-{instruction_set}"
         self.library = Library(library_path, threads)
         self._memory = HugePages()
+        # With narrow vectors, expanding weights takes longer than reading them whole.
+        self._compresses = instruction_set != "portable"
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedMatrix:
         (outputs, inputs), dtype = weight.shape, weight.dtype
@@ -52,8 +57,38 @@ class CpuBackend(Backend[PackedMatrix]):
         if dtype == torch.bfloat16:
             split = split.view(torch.int32)
         panels = split.permute(3, 0, 2, 4, 1)
-        packed = self._memory.zeros(panels.shape, panels.dtype).copy_(panels)
-        return PackedMatrix(packed, bias, _DTYPES[dtype], outputs, inputs)
+        length, gap = panels[0].numel(), self.library.stream_gap_bytes // panels.itemsize
+        packed = torch.empty(streams, length + gap, dtype=panels.dtype)
+        packed[:, :length].view(panels.shape).copy_(panels)
+        packed[:, length:] = 0
+        plain = PackedMatrix(packed, bias, _DTYPES[dtype], outputs, inputs)
+        compresses = self._compresses and dtype == torch.bfloat16
+        compressed = self._compressed(plain, len(split)) if compresses else None
+        return compressed or plain._replace(panels=self._kept(packed))
+
+    def _compressed(self, plain: PackedMatrix, panels: int) -> PackedMatrix | None:
+        """The same weights in 12 bits each, as matrix.h describes, if few are outliers."""
+        bits = plain.panels.view(torch.int16).flatten()
+        sample = bits[:: len(bits) // 2**16 | 1]
+        exponents = (sample >> 7 & 255).bincount(minlength=256)
+        lowest = int(exponents.unfold(0, 16, 1).sum(dim=1).argmax())
+        folded = torch.empty_like(plain.panels[: len(plain.panels) * 3 // 4])
+        most = len(bits) // 256
+        outliers = torch.empty(most + 1, dtype=torch.int64)
+        starts = torch.empty(panels + 1, dtype=torch.int64)
+        arguments = folded, outliers, starts, most, lowest, *plain
+        self.library.run_once(Call("compress", panels, arguments))
+        if (count := int(starts[-1])) > most:
+            return None
+        return plain._replace(
+            panels=self._kept(folded),
+            outliers=self._kept(outliers[: count + 1]),
+            outlier_starts=self._kept(starts),
+            lowest_exponent=lowest,
+        )
+
+    def _kept(self, tensor: Tensor) -> Tensor:
+        return self._memory.zeros(tensor.shape, tensor.dtype).copy_(tensor)
 
     def embed(self, table: PackedMatrix, token_ids: Tensor) -> Tensor:
         rows = token_ids.numel()
@@ -84,7 +119,7 @@ class CpuBackend(Backend[PackedMatrix]):
     def pack_experts(self, weights: Tensor) -> PackedMatrix:
         """In place of panels, the result has an array of `Matrix`, one for each expert."""
         each = [self.pack(weight) for weight in weights]
-        table = torch.tensor([(m.panels.data_ptr(), 0, *m[2:]) for m in each])
+        table = torch.tensor([words(matrix) for matrix in each])
         vars(table)["keeps_alive"] = each
         return each[0]._replace(panels=table)
 

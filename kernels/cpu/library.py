@@ -27,6 +27,10 @@ class Call(NamedTuple):
     arguments: Sequence[Argument]
 
 
+def words(arguments: Sequence[Argument]) -> list[int | float]:
+    return [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
+
+
 @functools.cache
 def runnable_libraries() -> dict[str, str]:
     """The path of each library that was built and that this processor runs, the fastest last."""
@@ -54,6 +58,7 @@ class Library:
         self._run = native.batonkv_run
         self.panel_width: int = native.batonkv_panel_width()
         self.matrix_streams: int = native.batonkv_matrix_streams()
+        self.stream_gap_bytes: int = native.batonkv_stream_gap_bytes()
         self._team = native.batonkv_start_team(threads) if threads > 0 else None
         if not self._team:
             raise StartupError(f"cannot start {threads} threads for the CPU kernels")
@@ -65,10 +70,9 @@ class Library:
 
         It holds bare addresses, so the caller keeps the tensors alive.
         """
-        words = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in call.arguments]
         layout = "".join(["d" if isinstance(a, float) else "q" for a in call.arguments])
-        header = self._kernels[call.kernel], call.rows // tokens, 8 * len(words)
-        return struct.pack(f"3q{layout}", *header, *words)
+        header = self._kernels[call.kernel], call.rows // tokens, 8 * len(layout)
+        return struct.pack(f"3q{layout}", *header, *words(call.arguments))
 
     def run(self, calls: bytes, tokens: int, sequences: int = 0) -> None:
         if error := self._run(self._team, calls, len(calls), tokens, sequences):

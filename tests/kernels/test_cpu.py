@@ -104,6 +104,51 @@ def test_embed_returns_rows_exactly(backend, dtype):
     assert torch.equal(backend.embed(backend.pack(table), tokens), table[tokens].float())
 
 
+def with_outliers(outliers, scale=1):
+    """Ragged and deep, but with so little padding and so few `outliers` that it is compressed."""
+    weight = (torch.randn(1023, 1103) * scale).bfloat16()
+    places = torch.cat([torch.tensor([0, 1, -1]), torch.randint(weight.numel(), [300])])
+    values = torch.tensor(outliers).bfloat16()
+    weight.view(-1)[places] = values[torch.arange(len(places)) % len(values)]
+    return weight
+
+
+def compressed(backend, weight, bias=None):
+    matrix = backend.pack(weight, bias)
+    assert (matrix.panels.nbytes < 0.77 * weight.nbytes) == (backend.name != "cpu-portable")
+    return matrix
+
+
+def assert_holds_every_bit(backend, matrix, weight):
+    rows = backend.embed(matrix, torch.arange(len(weight), dtype=torch.int32))
+    assert torch.equal(rows.view(torch.int32), weight.view(torch.int16).int() << 16)
+
+
+@pytest.mark.parametrize("scale", [2.0**-124, 0.02, 2.0**126])
+def test_a_compressed_matrix_holds_every_bit(backend, scale):
+    weight = with_outliers([0, -0.0, 1e-40, -1e-20, 3e38, -torch.inf, torch.nan], scale)
+    assert_holds_every_bit(backend, compressed(backend, weight), weight)
+
+
+def test_a_matrix_with_many_outliers_is_kept_whole(backend):
+    weight = torch.randint(-(2**15), 2**15, [128, 512], dtype=torch.int16).view(torch.bfloat16)
+    matrix = backend.pack(weight)
+    assert matrix.outliers is None
+    assert_holds_every_bit(backend, matrix, weight)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 18, 19, 1103])
+def test_products_use_a_compressed_matrix_exactly(backend, rows):
+    weight, bias = with_outliers([0, -1e-20, 1e20, 5], 0.02), torch.randn(1023).bfloat16()
+    picked = torch.randperm(1103)[:rows]
+    out = backend.linear(torch.eye(1103)[picked], compressed(backend, weight))
+    assert torch.equal(out, weight.T[picked].float())
+
+    weight, x = with_outliers([0, -1e-20, 1], 0.02), torch.randn(rows, 1103).bfloat16().float()
+    out = backend.linear(x, compressed(backend, weight, bias))
+    assert_close(out, REFERENCE.linear(x, REFERENCE.pack(weight.float(), bias.float())))
+
+
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 37), (70, 576)])
 @pytest.mark.parametrize("adds", [False, True])
 def test_rms_norm(backend, rows, width, adds):

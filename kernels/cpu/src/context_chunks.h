@@ -74,7 +74,7 @@ class PoolChunk {
     const Index dim = kv_.dim;
     for (Index token = 0; token < tokens; token += kWidth) {
       Index strip = token / kStrip, column = token % kStrip;
-      Prefetch ahead{ahead_[strip] + column * dim * sizeof(T), 2 * kWidth * sizeof(T)};
+      Prefetch<1, 2 * kWidth * sizeof(T)> ahead{ahead_[strip] + column * dim * sizeof(T)};
       multiply_tile<R, kStripVecs>(queries, strips_[strip].keys.from(0, column), dim, {},
                                    scores.from(0, token), ahead);
     }
@@ -104,8 +104,8 @@ class PoolChunk {
   ALWAYS_INLINE void mix_columns(Rows<const X> weights, Index token, Index depth, Index column,
                                  Rows<float> sums) const {
     Index strip = token / kStrip;
-    Prefetch ahead{ahead_[strip_count_ + strip] + column * kStrip * sizeof(T),
-                   2 * V * kLanes * sizeof(T)};
+    const char* later = ahead_[strip_count_ + strip] + column * kStrip * sizeof(T);
+    Prefetch<1, 2 * V * kLanes * sizeof(T)> ahead{later};
     multiply_tile<R, V>(weights.from(0, token), strips_[strip].values.from(0, column), depth,
                         sums.from(0, column), sums.from(0, column), ahead);
   }
@@ -188,14 +188,6 @@ class StagedChunk : public StagedPanels<Operand<T>> {
   }
 
  private:
-  static Operand<T> as_operand(T value) {
-    if constexpr (kPaired<Operand<T>>) {
-      return value;
-    } else {
-      return to_float(value);
-    }
-  }
-
   void stage_strip(Index first, Index token) {
     constexpr Index kWidth = kStripVecs * kLanes;
     Strip<T> strip(kv_, context_, first + token);
@@ -211,8 +203,8 @@ class StagedChunk : public StagedPanels<Operand<T>> {
     Index position = first + token, offset = position % kv_.block_size;
     KvBlock<T> block(kv_, context_.table[position / kv_.block_size], context_.head);
     for (Index i = 0; i < kv_.dim; i++) {
-      *keys_from(token).at(i, 0) = as_operand(block.key(offset, i));
-      *values_from(i).at(token, 0) = as_operand(block.value(offset, i));
+      *keys_from(token).at(i, 0) = convert<Operand<T>>(block.key(offset, i));
+      *values_from(i).at(token, 0) = convert<Operand<T>>(block.value(offset, i));
     }
   }
 

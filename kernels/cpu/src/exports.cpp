@@ -29,6 +29,7 @@ constexpr Kernel kernel(const char* name) {
 }
 
 constexpr Kernel kKernels[] = {
+    kernel<CompressArgs, compress>("compress"),
     kernel<EmbedArgs, embed>("embed"),
     kernel<LinearArgs, linear>("linear"),
     kernel<NormArgs, rms_norm>("rms_norm"),
@@ -70,6 +71,8 @@ EXPORT int batonkv_processor_level() {
 EXPORT int batonkv_panel_width() { return kPanelWidth; }
 
 EXPORT int batonkv_matrix_streams() { return kMatrixStreams; }
+
+EXPORT int batonkv_stream_gap_bytes() { return kStreamGapBytes; }
 
 // Null past the last kernel.
 EXPORT const char* batonkv_kernel_name(size_t index) {

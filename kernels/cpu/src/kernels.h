@@ -17,13 +17,24 @@ struct Extent {
 enum class Dtype : Index { kFloat32, kBFloat16, kFloat16 };
 enum class Activation : Index { kNone, kSilu, kGeluTanh };
 
+// A weight that a compressed matrix's panel does not hold.
+struct Outlier {
+  int32_t depth;
+  int16_t column;
+  BFloat value;
+};
+
 // Panels (tile.h) of kPanelWidth outputs, padded with zeros. Each of the kMatrixStreams streams
-// holds its share of every panel, one after another.
+// holds its share of every panel, one after another, and then a gap.
 struct Matrix {
   const void* panels;
   const float* bias;  // padded likewise, or null
   Dtype dtype;
   Index outputs, inputs;
+  // Only if it is compressed (matrix.h), or else null.
+  const Outlier* outliers;
+  const int64_t* outlier_starts;  // for each panel, and one more
+  Index lowest_exponent;
 };
 
 // One layer of the pool. Strides count elements; kv_cache.h has the order within a block.
@@ -32,6 +43,15 @@ struct KvLayer {
   Dtype dtype;
   Index blocks, heads, block_size, dim;
   Index block_stride, head_stride, value_stride;
+};
+
+// Its rows are panels. If the last of `outlier_starts` exceeds `most_outliers`, it gave up.
+struct CompressArgs {
+  BFloat* panels;
+  Outlier* outliers;
+  int64_t* outlier_starts;
+  Index most_outliers, lowest_exponent;
+  Matrix plain;
 };
 
 struct EmbedArgs {
@@ -127,6 +147,7 @@ struct MultiplyArgs {
   Index products;
 };
 
+void compress(Team&, const CompressArgs&, Extent);
 void embed(Team&, const EmbedArgs&, Extent);
 void linear(Team&, const LinearArgs&, Extent);
 void rms_norm(Team&, const NormArgs&, Extent);

@@ -1,8 +1,7 @@
 // Products with packed matrices, and looking rows up in them.
 #include <algorithm>
 
-#include "kernels.h"
-#include "tile.h"
+#include "matrix.h"
 
 namespace batonkv {
 namespace {
@@ -10,38 +9,40 @@ namespace {
 // An item's rows stay in the second-level cache while its panels pass by.
 constexpr Index kRowBlockBytes = 256 << 10;
 constexpr Index kFewestBlockRows = 96;
-// From this many rows, widening a panel once is cheaper than widening it in every tile, except
-// with AVX2, where widening runs beside the multiplications.
-constexpr Index kRowsWorthStaging = 48;
+// From four tiles, widening a panel once is cheaper than widening it in every tile, except with
+// AVX2, where widening runs beside the multiplications.
+constexpr Index kTilesWorthWidening = 4;
+// So much of a panel is staged at a time that it stays in the first-level cache.
+constexpr Index kStagedDepth = 6144 / kPanelWidth;
 // One tile takes a panel as fast as memory delivers it, and asks this far ahead in each stream.
 constexpr Index kStreamAheadBytes = 768;
 // An item holds about this much of a matrix, for one tile.
 constexpr Index kItemBytes = 64 << 10;
 
-template <class T>
-using MatrixPanel = Panel<T, kMatrixStreams>;
-
-Index padded_depth(const Matrix& matrix) { return round_up(matrix.inputs, 2 * kMatrixStreams); }
-
-template <class W>
-MatrixPanel<const W> panel_of(const Matrix& matrix, Index index) {
-  Index share = padded_depth(matrix) / kMatrixStreams;
-  return {static_cast<const W*>(matrix.panels) + index * share * kPanelWidth, kPanelWidth,
-          share * round_up(matrix.outputs, kPanelWidth)};
-}
-
-// Never inlined, so that the loop has the registers to itself.
-template <int R, class X, class W>
-NEVER_INLINE void multiply(Rows<const X> x, const MatrixPanel<const W>& panel,
-                                        Index depth, const float* bias, const Rows<float>& out,
-                                        const Prefetch& ahead) {
+// These are never inlined, so that each loop has the registers to itself.
+template <int R, class X, class W, class Ahead>
+NEVER_INLINE void multiply(Rows<const X> x, const MatrixPanel<const W>& panel, Index depth,
+                           const float* bias, const Rows<float>& out, const Ahead& ahead) {
   MatrixPanel<const W> of_known_width{panel.data, kPanelWidth, panel.stream_stride};
   multiply_tile<R, kTileVecs>(x, of_known_width, depth, {bias, 0}, out, ahead);
+}
+
+template <class T>
+constexpr MatrixPanel<T> staged_at(T* scratch) {
+  return {scratch, kPanelWidth, kStagedDepth / kMatrixStreams * kPanelWidth};
+}
+
+template <int R, class X, class T, class Ahead>
+NEVER_INLINE void multiply_staged(Rows<const X> x, const T* staged, Index depth,
+                                  const Rows<const float>& base, const Rows<float>& out,
+                                  const Ahead& ahead) {
+  multiply_tile<R, kTileVecs>(x, staged_at(staged), depth, base, out, ahead);
 }
 
 template <class W>
 class Product {
   using X = Operand<W>;
+  static constexpr Index kPairBytes = 2 * kPanelWidth * sizeof(W);
   static constexpr bool kWidens = !std::is_same_v<X, W> && kRegisters == 32;
 
  public:
@@ -60,7 +61,7 @@ class Product {
     Index block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kTileRows);
     Index item_panels = rows > kTileRows ? 1 : ceil_div(kItemBytes, panel_bytes_ << gated_);
     Index items_per_block = ceil_div(panels_, item_panels);
-    Index floats = (2 * block_rows + depth_) * kPanelWidth;
+    Index floats = (2 * block_rows + kStagedDepth) * kPanelWidth;
     float* scratch = team.per_thread.get<float>(floats * team.size());
     team.for_each(ceil_div(rows, block_rows) * items_per_block, [&](Index item, int thread) {
       Index row = item / items_per_block * block_rows, first = item % items_per_block * item_panels;
@@ -73,50 +74,82 @@ class Product {
  private:
   // One panel's width of the output, for a block of rows.
   void write_columns(Index row, Index rows, Index panel, float* scratch) const {
-    Index column = panel * kPanelWidth, next = panel + 1 < panels_ ? panel + 1 : 0;
+    Index column = panel * kPanelWidth;
     Rows<float> out = Rows<float>{args_.out, width_}.from(row, column);
     Rows<float> left{scratch, kPanelWidth}, right = left.from(rows);
     float* staged = right[rows];
     if (gated_) {
-      multiply_panel(row, rows, panel, panels_ + panel, left, staged);
-      multiply_panel(row, rows, panels_ + panel, next, right, staged);
+      multiply_panel(row, rows, panel, left, staged);
+      multiply_panel(row, rows, panels_ + panel, right, staged);
       for (Index r = 0; r < rows; r++) {
         for (Index i = 0; i < kPanelWidth; i += kLanes) {
           store(out[r] + i, activate(load(left[r] + i), args_.gate) * load(right[r] + i));
         }
       }
     } else if (column + kPanelWidth <= width_) {
-      multiply_panel(row, rows, panel, next, out, staged);
+      multiply_panel(row, rows, panel, out, staged);
     } else {
-      multiply_panel(row, rows, panel, next, left, staged);
+      multiply_panel(row, rows, panel, left, staged);
       for (Index r = 0; r < rows; r++) std::copy_n(left[r], width_ - column, out[r]);
     }
   }
 
-  void multiply_panel(Index row, Index rows, Index index, Index next, Rows<float> out,
-                      float* staged) const {
-    constexpr Index kPairBytes = 2 * kPanelWidth * sizeof(W);
+  void multiply_panel(Index row, Index rows, Index index, Rows<float> out, float* staged) const {
     const auto panel = panel_of<W>(matrix_, index);
-    const float* bias = matrix_.bias ? matrix_.bias + index * kPanelWidth : nullptr;
-    // Several tiles share out the reading of the next panel.
-    const Index tiles = ceil_div(rows, kTileRows), rounds = depth_ / (2 * kMatrixStreams);
-    Prefetch ahead{tiles == 1 ? as_bytes(panel.data) + kStreamAheadBytes
-                              : as_bytes(panel_of<W>(matrix_, next).data),
-                   ceil_div(kPairBytes, tiles), panel.stream_stride * Index{sizeof(W)}};
-    auto multiply_all = [&](auto weights) {
-      for_each_tile(rows, [&](Index r, auto height) {
-        multiply<height>(x_.from(row + r), weights, matrix_.inputs, bias, out.from(r), ahead);
-        ahead.next += ahead.step * rounds;
-      });
-    };
-    if constexpr (kWidens) {
-      if (rows >= kRowsWorthStaging) {
-        MatrixPanel<float> widened{staged, kPanelWidth, rounds * 2 * kPanelWidth};
-        stage_panel<kPanelWidth>(panel, depth_, widened);
-        return multiply_all(MatrixPanel<const float>(widened));
+    const Index tiles = ceil_div(rows, kTileRows);
+    const bool widens = kWidens && tiles >= kTilesWorthWidening;
+    if constexpr (kPaired<W>) {
+      if (matrix_.outliers) {
+        auto in_stages_at = [&](auto* scratch) {
+          in_stages<kStoredStreams>(row, rows, index, out, scratch, Expander(matrix_, index));
+        };
+        if constexpr (kWidens) {
+          if (widens) return in_stages_at(staged);
+        }
+        return in_stages_at(reinterpret_cast<W*>(staged));
       }
     }
-    multiply_all(panel);
+    if constexpr (kWidens) {
+      auto widen_part = [&](Index first, Index depth, MatrixPanel<float> to) {
+        stage_panel<kPanelWidth>(panel.from(first, 0), depth, to);
+      };
+      if (widens) return in_stages<kMatrixStreams>(row, rows, index, out, staged, widen_part);
+    }
+    // Several tiles share out the reading of the next panel.
+    const Index lead = tiles == 1 ? kStreamAheadBytes : panel_bytes_ / kMatrixStreams;
+    Prefetch<kMatrixStreams, kPairBytes> ahead{
+        as_bytes(panel.data) + lead, ceil_div(kPairBytes, tiles), stream_bytes(panel)};
+    for_each_tile(rows, [&](Index r, auto height) {
+      multiply<height>(x_.from(row + r), panel, matrix_.inputs, bias_of(index), out.from(r), ahead);
+      ahead.next += ahead.step * (depth_ / kRoundDepth);
+    });
+  }
+
+  // `stage` puts a part of the panel in `staged`. The tiles share out the reading of the next part.
+  template <int Streams, class T, class Stage>
+  NEVER_INLINE void in_stages(Index row, Index rows, Index index, Rows<float> out, T* staged,
+                              Stage stage) const {
+    constexpr Index kMostStep = kPairBytes / (std::is_same_v<T, W> ? 1 : kTilesWorthWidening);
+    const Index step = ceil_div(kPairBytes, ceil_div(rows, kTileRows));
+    const auto panel = panel_of<W>(matrix_, index);
+    Rows<const float> base{bias_of(index), 0};
+    for (Index first = 0; first < depth_; first += kStagedDepth, base = out) {
+      const Index end = std::min(first + kStagedDepth, depth_);
+      const Index used = std::min(end, matrix_.inputs) - first;
+      stage(first, end - first, staged_at(staged));
+      Prefetch<Streams, kMostStep> ahead{as_bytes(panel.at(end, 0)), step, stream_bytes(panel)};
+      for_each_tile(rows, [&](Index r, auto height) {
+        Rows<const X> x = x_.from(row + r, first);
+        multiply_staged<height>(x, staged, used, base.from(r), out.from(r), ahead);
+        ahead.next += step * ((end - first) / kRoundDepth);
+      });
+    }
+  }
+
+  static Index stream_bytes(MatrixPanel<const W> panel) { return panel.stream_stride * sizeof(W); }
+
+  const float* bias_of(Index panel) const {
+    return matrix_.bias ? matrix_.bias + panel * kPanelWidth : nullptr;
   }
 
   const LinearArgs& args_;
@@ -157,14 +190,21 @@ void embed(Team& team, const EmbedArgs& args, Extent extent) {
     Index token = args.token_ids[row];
     require(0 <= token && token < table.outputs, "a token id is outside the vocabulary");
   }
-  with_type(table.dtype, [&](auto type) {
-    team.for_each_row(extent.rows, row_grain(table.inputs), [&](Index row, int) {
-      Index token = args.token_ids[row];
-      auto panel = panel_of<decltype(type)>(table, token / kPanelWidth);
-      for (Index i = 0; i < table.inputs; i++) {
-        args.out[row * table.inputs + i] = to_float(*panel.at(i, token % kPanelWidth));
-      }
-    });
+  const Index depth = padded_depth(table), size = table.outliers ? depth * kPanelWidth : 0;
+  BFloat* scratch = team.per_thread.get<BFloat>(size * team.size());
+  team.for_each_row(extent.rows, row_grain(table.inputs), [&](Index row, int thread) {
+    const Index token = args.token_ids[row], index = token / kPanelWidth;
+    auto copy_from = [&](auto panel) {
+      float* out = args.out + row * table.inputs;
+      for (Index i = 0; i < table.inputs; i++) out[i] = to_float(*panel.at(i, token % kPanelWidth));
+    };
+    if (table.outliers) {
+      MatrixPanel<BFloat> expanded{scratch + thread * size, kPanelWidth, size / kMatrixStreams};
+      Expander(table, index)(0, depth, expanded);
+      copy_from(expanded);
+    } else {
+      with_type(table.dtype, [&](auto type) { copy_from(panel_of<decltype(type)>(table, index)); });
+    }
   });
 }
 

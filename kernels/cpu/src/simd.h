@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -164,6 +165,16 @@ inline float to_float(BFloat value) {
 inline float to_float(Half value) {
   Half lanes[kLanes] = {value};
   return widen(lanes)[0];
+}
+
+// To float, or to the same type.
+template <class To, class From>
+To convert(From value) {
+  if constexpr (std::is_same_v<To, From>) {
+    return value;
+  } else {
+    return to_float(value);
+  }
 }
 
 // Each `narrow` stores kLanes values, rounded to nearest even.

@@ -14,7 +14,9 @@ constexpr int kPanelWidth = kTileVecs * kLanes;
 
 // A core reads several long runs of memory at once faster than it reads one, so a packed matrix
 // is dealt out to this many.
-constexpr int kMatrixStreams = 4;
+constexpr int kMatrixStreams = 8;
+// The gap between streams, or their starts would often compete for one set of a cache.
+constexpr Index kStreamGapBytes = 21 * 64;
 
 template <class T>
 constexpr bool kPaired = std::is_same_v<std::remove_const_t<T>, BFloat>;
@@ -50,13 +52,21 @@ struct Panel {
   Index width, stream_stride = 0;
 };
 
-// Memory that will be needed soon. Each time round its loop, a product asks for `step` more bytes
-// of each stream, so that reading overlaps with arithmetic.
+// Memory that will be needed soon. Each time round its loop, a product asks for `Bytes` of each
+// stream and moves on by `step`, so that reading overlaps with arithmetic.
+template <int Streams, Index Bytes>
 struct Prefetch {
+  ALWAYS_INLINE void ask(int stream) {
+    if (stream >= Streams) return;
+    UNROLL for (Index byte = 0; byte < Bytes; byte += 64) {
+      __builtin_prefetch(next + stream * stream_stride + byte, 0, 2);
+    }
+    if (stream == Streams - 1) next += step;
+  }
+
   const char* next;
-  Index step, stream_stride = 0;
+  Index step = Bytes, stream_stride = 0;
 };
-struct NoPrefetch {};
 
 // Adds the products at one depth of a pair.
 template <int Which, int R, int V, class W>
@@ -96,7 +106,7 @@ ALWAYS_INLINE void add_pair(Vec (&sums)[R][V], Vec (&others)[R][V], Rows<const X
 
 // out = base + x * panel, for R rows and V vectors of columns. `base` may be null, or `out`.
 // With bf16 activations an odd depth is rounded up, so both sides need a finite value there.
-template <int R, int V, class X, class W, int Streams, class Ahead = NoPrefetch>
+template <int R, int V, class X, class W, int Streams, class Ahead = Prefetch<0, 0>>
 ALWAYS_INLINE void multiply_tile(Rows<const X> x, Panel<const W, Streams> panel, Index depth,
                                  Rows<const float> base, Rows<float> out, Ahead ahead = {}) {
   // A small tile has too few sums to hide an addition's latency, so it keeps two sets.
@@ -123,12 +133,7 @@ ALWAYS_INLINE void multiply_tile(Rows<const X> x, Panel<const W, Streams> panel,
 
   for (const X* end = x.data + depth; x.data != end; panel.data += 2 * panel.width) {
     UNROLL for (int s = 0; s < Streams; s++, x.data += 2) {
-      if constexpr (std::is_same_v<Ahead, Prefetch>) {
-        UNROLL for (size_t byte = 0; byte < 2 * V * kLanes * sizeof(W); byte += 64) {
-          __builtin_prefetch(ahead.next + s * ahead.stream_stride + byte, 0, 2);
-        }
-        if (s == Streams - 1) ahead.next += ahead.step;
-      }
+      ahead.ask(s);
       const W* w = panel.data + s * panel.stream_stride;
       add_pair(s % 2 ? others : sums, s % 2 ? sums : others, x, w, panel.width);
     }
@@ -161,6 +166,14 @@ ALWAYS_INLINE void for_each_tile(Index rows, Body body) {
   }
 }
 
+// Stores a vector of bf16 pairs in a panel of that `width`.
+ALWAYS_INLINE void store_pairs(BFloat* to, Index, Bits pairs) { store(to, pairs); }
+
+ALWAYS_INLINE void store_pairs(float* to, Index width, Bits pairs) {
+  store(to, pairs << 16);
+  store(to + width, pairs & 0xffff0000);
+}
+
 // Copies `Columns` columns of a panel into the form that is multiplied fastest. `depth` is even.
 template <int Columns, class T, int Streams>
 ALWAYS_INLINE void stage_panel(Panel<const T, Streams> from, Index depth,
@@ -169,11 +182,8 @@ ALWAYS_INLINE void stage_panel(Panel<const T, Streams> from, Index depth,
     UNROLL for (Index column = 0; column < Columns; column += kLanes) {
       const T* source = from.at(k, column);
       Operand<T>* target = to.at(k, column);
-      if constexpr (kPaired<Operand<T>>) {
-        store(target, load<Bits>(source));
-      } else if constexpr (kPaired<T>) {
-        store(target, widen_from_pairs(source, 0));
-        store(target + to.width, widen_from_pairs(source, 1));
+      if constexpr (kPaired<T>) {
+        store_pairs(target, to.width, load<Bits>(source));
       } else {
         store(target, widen(source));
         store(target + to.width, widen(source + from.width));

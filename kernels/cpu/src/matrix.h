@@ -1,0 +1,93 @@
+// Where a packed matrix's weights lie, and how bf16 weights are held in 12 bits without loss.
+//
+// Nearly all weights of a matrix have one of 16 exponents. Counted from the lowest of those, the
+// exponent leaves four bits of each weight spare, so three weights carry a fourth: the matrix has
+// only its first kStoredStreams streams. The weights that do not fit are listed as outliers.
+#pragma once
+
+#include "kernels.h"
+#include "tile.h"
+
+namespace batonkv {
+
+template <class T>
+using MatrixPanel = Panel<T, kMatrixStreams>;
+
+constexpr Index kRoundDepth = 2 * kMatrixStreams;  // a pair from each stream
+constexpr int kFoldedStreams = kMatrixStreams / 4, kStoredStreams = 3 * kFoldedStreams;
+
+inline Index padded_depth(const Matrix& matrix) { return round_up(matrix.inputs, kRoundDepth); }
+
+template <class W>
+MatrixPanel<const W> panel_of(const Matrix& matrix, Index index) {
+  Index share = padded_depth(matrix) / kMatrixStreams;
+  return {static_cast<const W*>(matrix.panels) + index * share * kPanelWidth, kPanelWidth,
+          share * round_up(matrix.outputs, kPanelWidth) + kStreamGapBytes / Index{sizeof(W)}};
+}
+
+// Each lane holds a pair of weights, so every constant is there twice.
+constexpr uint32_t twice(uint32_t bits) { return bits << 16 | bits; }
+constexpr uint32_t kKeptBits = twice(0x87ff);  // sign, four of the exponent, and the fraction
+
+ALWAYS_INLINE Bits blend(uint32_t mask, Bits where_set, Bits elsewhere) {
+  return elsewhere ^ ((elsewhere ^ where_set) & mask);
+}
+
+ALWAYS_INLINE void fold_in(Bits (&three)[3], Bits fourth) {
+  three[0] = blend(kKeptBits, three[0], fourth << 11);
+  three[1] = blend(kKeptBits, three[1], fourth << 7);
+  three[2] = blend(kKeptBits, three[2], blend(twice(0x4000), fourth >> 1, fourth << 3));
+}
+
+// Only the kept bits of the result mean anything.
+ALWAYS_INLINE Bits unfold(const Bits (&three)[3]) {
+  Bits low = blend(twice(0x000f), three[0] >> 11, three[1] >> 7);
+  return blend(twice(0x00ff), low, blend(twice(0x8000), three[2] << 1, three[2] >> 3));
+}
+
+// Reads a panel of a compressed matrix, a stretch of depths at a time and in order.
+class Expander {
+ public:
+  Expander(const Matrix& matrix, Index index)
+      : panel_(panel_of<BFloat>(matrix, index)),
+        lowest_(twice(matrix.lowest_exponent << 7)),
+        outlier_(matrix.outliers + matrix.outlier_starts[index]),
+        end_(matrix.outliers + matrix.outlier_starts[index + 1]) {
+    __builtin_prefetch(outlier_);
+  }
+
+  // Writes `depth` depths from `first`, in whole rounds.
+  template <class T>
+  ALWAYS_INLINE void operator()(Index first, Index depth, MatrixPanel<T> to) {
+    const auto from = panel_.from(first, 0);
+    const uint32_t lowest = lowest_;
+    for (Index round = 0; round < depth / kRoundDepth; round++) {
+      for (int stream = 0; stream < kFoldedStreams; stream++) {
+        const BFloat* source = from.data + stream * from.stream_stride + round * 2 * kPanelWidth;
+        T* target = to.data + stream * to.stream_stride + round * 2 * kPanelWidth;
+        UNROLL for (Index column = 0; column < kPanelWidth; column += kLanes) {
+          auto write = [&](int i, Bits kept) {
+            T* at = target + i * kFoldedStreams * to.stream_stride + (kPaired<T> ? 2 : 1) * column;
+            store_pairs(at, kPanelWidth, (kept & kKeptBits) + lowest);
+          };
+          Bits three[3];
+          UNROLL for (int i = 0; i < 3; i++) {
+            three[i] = load<Bits>(source + i * kFoldedStreams * from.stream_stride + 2 * column);
+            write(i, three[i]);
+          }
+          write(3, unfold(three));
+        }
+      }
+    }
+    for (; outlier_ != end_ && outlier_->depth < first + depth; outlier_++) {
+      *to.at(outlier_->depth - first, outlier_->column) = convert<T>(outlier_->value);
+    }
+  }
+
+ private:
+  MatrixPanel<const BFloat> panel_;
+  uint32_t lowest_;
+  const Outlier *outlier_, *end_;
+};
+
+}  // namespace batonkv
