@@ -35,22 +35,27 @@ struct Running {
   Rows<float> sums;
 };
 
-// Turns scores `begin` to `end` into weights, and the rest of `tokens` into zeros.
-template <class X>
-NEVER_INLINE void weigh(float* scores, Index begin, Index end, Index tokens, X* weights,
-                         Running running, Index row, Index dim) {
+// Hides the scores outside `begin` to `end`, and returns the highest of the rest and `peak`.
+ALWAYS_INLINE float find_peak(float* scores, Index begin, Index end, Index tokens, float peak) {
   const Index padded = round_up(tokens, kStrip);
   std::fill(scores, scores + begin, -kInfinity);
   std::fill(scores + end, scores + padded, -kInfinity);
-  Vec peaks[2] = {splat(running.peak(row)), splat(running.peak(row))};
+  Vec peaks[2] = {splat(peak), splat(peak)};
   for (Index i = 0; i < padded; i += kStrip) {
     UNROLL for (int v = 0; v < kStrip / kLanes; v++) {
       peaks[v % 2] = larger(load(scores + i + v * kLanes), peaks[v % 2]);
     }
   }
-  const float peak = lane_max(larger(peaks[0], peaks[1]));
+  return lane_max(larger(peaks[0], peaks[1]));
+}
+
+// Turns a row's scores into weights, and brings its running sums to the same `peak`.
+template <class X>
+ALWAYS_INLINE void weigh(const float* scores, float peak, Index tokens, X* weights, Running running,
+                         Index row, Index dim) {
+  const Index padded = round_up(tokens, kStrip);
   Vec totals{};
-  for (Index i = 0; i < padded; i += kLanes) {
+  _Pragma("GCC unroll 4") for (Index i = 0; i < padded; i += kLanes) {
     Vec weight = power_of_two(load(scores + i) - peak);
     totals += weight;
     narrow(weights + i, weight);
@@ -164,11 +169,15 @@ class Attention {
       const Index size = std::min(Chunk::kTokens, item.context.end - first);
       auto position = [&](uint32_t row) { return item.first_position + row / uint32_t(group_); };
       auto within = [&](Index token) { return std::clamp<Index>(token - first, 0, size); };
-      auto weigh_tile = [&](Index top, Index height, Index tokens) {
+      // All peaks first, so that no row waits for its own.
+      auto weigh_tile = [&](Index top, Index height, Index tokens) NEVER_INLINE {
+        float peaks[kTileRows];
         for (Index r = 0; r < height; r++) {
-          Index last = position(top + r);
-          weigh(scores[r], within(first_visible(last)), within(last + 1), tokens, weights[r],
-                running, top + r, dim_);
+          Index last = position(top + r), begin = within(first_visible(last));
+          peaks[r] = find_peak(scores[r], begin, within(last + 1), tokens, running.peak(top + r));
+        }
+        for (Index r = 0; r < height; r++) {
+          weigh(scores[r], peaks[r], tokens, weights[r], running, top + r, dim_);
         }
       };
       chunk.open(first, size);
