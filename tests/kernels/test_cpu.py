@@ -137,7 +137,7 @@ def test_a_matrix_with_many_outliers_is_kept_whole(backend):
     assert_holds_every_bit(backend, matrix, weight)
 
 
-@pytest.mark.parametrize("rows", [1, 5, 18, 19, 1103])
+@pytest.mark.parametrize("rows", [1, 5, 12, 13, 1103])
 def test_products_use_a_compressed_matrix_exactly(backend, rows):
     weight, bias = with_outliers([0, -1e-20, 1e20, 5], 0.02), torch.randn(1023).bfloat16()
     picked = torch.randperm(1103)[:rows]

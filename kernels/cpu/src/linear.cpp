@@ -9,9 +9,9 @@ namespace {
 // An item's rows stay in the second-level cache while its panels pass by.
 constexpr Index kRowBlockBytes = 256 << 10;
 constexpr Index kFewestBlockRows = 96;
-// From four tiles, widening a panel once is cheaper than widening it in every tile, except with
+// From three tiles, widening a panel once is cheaper than widening it in every tile, except with
 // AVX2, where widening runs beside the multiplications.
-constexpr Index kTilesWorthWidening = 4;
+constexpr Index kTilesWorthWidening = 3;
 // So much of a panel is staged at a time that it stays in the first-level cache.
 constexpr Index kStagedDepth = 6144 / kPanelWidth;
 // One tile takes a panel as fast as memory delivers it, and asks this far ahead in each stream.
