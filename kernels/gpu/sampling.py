@@ -1,7 +1,9 @@
 """Sampling, as `kernels/sampling.py` defines it, in one Triton kernel with no temporary tensor.
 
 It works on gaps: how far a token's tempered score lies below the row's best. Top-k and top-p each
-keep the tokens up to some gap, which is found by searching its bits rather than by sorting.
+keep the tokens up to some gap, and nothing is sorted. Top-k's gap is found by searching its bits.
+Top-p's is never found: a drawn token is outside if the better ones fill the nucleus, and then the
+draw is made again among those. The noise stays the same, so the winner is the nucleus's own.
 """
 
 import torch
@@ -39,73 +41,88 @@ def _sample(
     logits += row.to(tl.int64) * VOCAB
     peaks = tl.full([TILE], -float("inf"), tl.float32)
     winners = tl.zeros([TILE], tl.int32)
-    for start in range(0, VOCAB, TILE):
+    for start in tl.range(0, VOCAB, TILE, num_stages=4):
         tokens = start + tl.arange(0, TILE)
         scores = tl.load(logits + tokens, mask=tokens < VOCAB, other=-float("inf"))
         winners = tl.where(scores > peaks, tokens, winners)
         peaks = tl.where(scores > peaks, scores, peaks)
+    winner = _first_best(peaks, winners, VOCAB)
 
     temperature = tl.load(temperatures + row)
     if temperature != 0:
-        best = tl.max(peaks)
+        tempered = logits, tl.max(peaks), temperature
         top_k, top_p, min_p = tl.load(top_ks + row), tl.load(top_ps + row), tl.load(min_ps + row)
-        widest = tl.full([], float("inf"), tl.float32)
+        in_top_k = tl.full([], float("inf"), tl.float32)
         if (top_k > 0) & (top_k < VOCAB):
-            count = top_k.to(tl.float32)
-            widest = _gap_holding(count, logits, best, temperature, False, VOCAB, TILE)
-        if top_p < 1:
-            masses = tl.zeros([TILE], tl.float32)
-            for start in range(0, VOCAB, TILE):
-                gaps = _gaps(logits, start + tl.arange(0, TILE), best, temperature, VOCAB)
-                masses += tl.where(gaps <= widest, tl.exp(-gaps), 0.0)
-            mass = top_p * tl.sum(masses)
-            nucleus = _gap_holding(mass, logits, best, temperature, True, VOCAB, TILE)
-            widest = tl.minimum(widest, nucleus)
-        if min_p > 0:
-            widest = tl.minimum(widest, -tl.log(min_p))
+            in_top_k = _gap_holding(top_k, tempered, VOCAB, TILE)
+        widest = tl.minimum(in_top_k, -tl.log(min_p)) if min_p > 0 else in_top_k
+        nucleus = top_p * _mass_within(in_top_k, tempered, VOCAB, TILE) if top_p < 1 else 0.0
+        drawing = tl.full([], True, tl.int1)
+        while drawing:
+            winner = _draw_within(widest, tl.load(keys + row), tempered, VOCAB, TILE)
+            gap = _gaps(winner, tempered, VOCAB)
+            drawing = (top_p < 1) & (gap > 0) & (gap <= widest)  # broken logits must end it too
+            if drawing:
+                widest = (gap.to(tl.int32, bitcast=True) - 1).to(tl.float32, bitcast=True)
+                drawing = _mass_within(widest, tempered, VOCAB, TILE) >= nucleus
+    tl.store(out + row, winner)
 
-        key = tl.load(keys + row)
-        peaks = tl.full([TILE], -float("inf"), tl.float32)
-        for start in range(0, VOCAB, TILE):
-            tokens = start + tl.arange(0, TILE)
-            gaps = _gaps(logits, tokens, best, temperature, VOCAB)
-            scores = tl.where(gaps <= widest, _gumbel_noise(key, tokens) - gaps, -float("inf"))
-            winners = tl.where(scores > peaks, tokens, winners)
-            peaks = tl.where(scores > peaks, scores, peaks)
+
+@triton.jit
+def _first_best(peaks, winners, VOCAB: tl.constexpr):
     # A NaN never enters `peaks`, so even broken logits give a token of the vocabulary.
-    tl.store(out + row, tl.min(tl.where(peaks == tl.max(peaks), winners, VOCAB)))
+    return tl.min(tl.where(peaks == tl.max(peaks), winners, VOCAB))
 
 
 @triton.jit
-def _gaps(logits, tokens, best, temperature, VOCAB: tl.constexpr):
-    scores = tl.load(logits + tokens, mask=tokens < VOCAB, other=-float("inf"))
-    return (best - scores) / temperature
+def _gaps(tokens, tempered, VOCAB: tl.constexpr):
+    logits, best, temperature = tempered
+    return (best - tl.load(logits + tokens, mask=tokens < VOCAB, other=-float("inf"))) / temperature
 
 
 @triton.jit
-def _gap_holding(
-    needed, logits, best, temperature, MASS: tl.constexpr, VOCAB: tl.constexpr, TILE: tl.constexpr
-):
-    """The least gap within which the tokens' count, or their MASS, reaches `needed`.
+def _draw_within(widest, key, tempered, VOCAB: tl.constexpr, TILE: tl.constexpr):
+    peaks = tl.full([TILE], -float("inf"), tl.float32)
+    winners = tl.zeros([TILE], tl.int32)
+    for start in tl.range(0, VOCAB, TILE, num_stages=3):
+        tokens = start + tl.arange(0, TILE)
+        gaps = _gaps(tokens, tempered, VOCAB)
+        noisy = tl.where(gaps <= widest, _gumbel_noise(key, tokens) - gaps, -float("inf"))
+        winners = tl.where(noisy > peaks, tokens, winners)
+        peaks = tl.where(noisy > peaks, noisy, peaks)
+    return _first_best(peaks, winners, VOCAB)
+
+
+@triton.jit
+def _mass_within(widest, tempered, VOCAB: tl.constexpr, TILE: tl.constexpr):
+    masses = tl.zeros([TILE], tl.float32)
+    for start in tl.range(0, VOCAB, TILE, num_stages=3):
+        gaps = _gaps(start + tl.arange(0, TILE), tempered, VOCAB)
+        masses += tl.where(gaps <= widest, tl.exp(-gaps), 0.0)
+    return tl.sum(masses)
+
+
+@triton.jit
+def _gap_holding(count, tempered, VOCAB: tl.constexpr, TILE: tl.constexpr):
+    """The least gap within which there are `count` tokens.
 
     Floats above zero are ordered as their bits are. Each pass over the row settles two bits.
     """
     low = tl.full([], 0, tl.int32)
     for settled in range(0, 32, 2):
         quarter = tl.maximum((1 << 29) >> settled, 1)
-        within_one = tl.zeros([TILE], tl.float32)
-        within_two = tl.zeros([TILE], tl.float32)
-        within_three = tl.zeros([TILE], tl.float32)
+        within_one = tl.zeros([TILE], tl.int32)
+        within_two = tl.zeros([TILE], tl.int32)
+        within_three = tl.zeros([TILE], tl.int32)
         for start in tl.range(0, VOCAB, TILE, num_stages=3):
-            gaps = _gaps(logits, start + tl.arange(0, TILE), best, temperature, VOCAB)
-            weights = tl.exp(-gaps) if MASS else 1.0
+            gaps = _gaps(start + tl.arange(0, TILE), tempered, VOCAB)
             above_low = tl.abs(gaps).to(tl.int32, bitcast=True) - low
-            within_one += tl.where(above_low < quarter, weights, 0.0)
-            within_two += tl.where(above_low < 2 * quarter, weights, 0.0)
-            within_three += tl.where(above_low < 3 * quarter, weights, 0.0)
-        short = (tl.sum(within_one) < needed).to(tl.int32)
-        short += (tl.sum(within_two) < needed).to(tl.int32)
-        short += (tl.sum(within_three) < needed).to(tl.int32)
+            within_one += above_low < quarter
+            within_two += above_low < 2 * quarter
+            within_three += above_low < 3 * quarter
+        short = (tl.sum(within_one) < count).to(tl.int32)
+        short += (tl.sum(within_two) < count).to(tl.int32)
+        short += (tl.sum(within_three) < count).to(tl.int32)
         low += short * quarter
     return low.to(tl.float32, bitcast=True)
 
