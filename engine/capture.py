@@ -25,7 +25,7 @@ def checked_capture(
     try:
         captured = model.backend.capture(eager, inputs.largest)
         if captured is not eager:
-            for step in _decode_steps(limits, model.config.vocab_size):
+            for step in _trial_steps(limits, model.config.vocab_size):
                 replayed = captured(inputs.load(step)).clone()
                 compare("a replayed step", replayed, eager(inputs.load(step)), tolerance)
     except torch.OutOfMemoryError:
@@ -44,14 +44,20 @@ def checked_capture(
     return captured
 
 
-def _decode_steps(limits: SchedulerSettings, vocab: int) -> list[Step]:
-    """Three sequences, which need padding; the second step reads what the first has stored."""
+def _trial_steps(limits: SchedulerSettings, vocab: int) -> list[Step]:
+    """Three sequences, which need padding; the second step reads what the first has stored.
+
+    In the last step, a prompt takes the place of one or two of them.
+    """
     length = min(2, limits.context_tokens - 1)
     each = limits.blocks_for(length)
     count = min(3, limits.max_num_seqs, limits.max_num_batched_tokens, limits.num_blocks // each)
     tables = [list(range(i * each, (i + 1) * each)) for i in range(count)]
     rng = random.Random(0)
-    return [
-        Step([Chunk(i, at, [rng.randrange(vocab)], table) for i, table in enumerate(tables)])
+    decodes = [
+        [Chunk(i, at, [rng.randrange(vocab)], table) for i, table in enumerate(tables)]
         for at in range(length)
     ]
+    prompt = rng.choices(range(vocab), k=min(length, limits.max_num_batched_tokens))
+    mixed = [Chunk(0, 0, prompt, tables[0]), *decodes[-1][len(prompt) :]]
+    return [Step(chunks) for chunks in [*decodes, mixed]]

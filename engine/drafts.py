@@ -37,7 +37,7 @@ def up_to_first_wrong_draft(step: Step, drawn: list[Sampled]) -> list[Sampled]:
 
 
 def one_token_a_chunk(step: Step) -> Step:
-    """The same rows, in the shape of a decode step, which is the only one that a GPU replays.
+    """The same rows, in the shape of a decode step, in which a GPU splits long contexts.
 
     Every row's KV is stored before any row attends, so a draft still sees the tokens before it.
     """

@@ -78,7 +78,7 @@ class Runner:
         if step.copies:
             sources, targets = self._indices(step.copies).unbind(1)
             self._backend.copy_blocks(self._pool, sources, targets)
-        batch = self._inputs.load(self._replayable(step))
+        batch = self._inputs.load(self._with_drafts_apart(step))
         self._fill_pending(step, batch)
         project = self._adapters.projector(step)
         hidden = (
@@ -98,8 +98,8 @@ class Runner:
         sampled += up_to_first_wrong_draft(queued.step, drawn) if queued.step.num_drafts else drawn
         return StepResult(sampled, queued.end.seconds_since(queued.start))
 
-    def _replayable(self, step: Step) -> Step:
-        split = step.num_drafts and self._backend.replays_only_decode
+    def _with_drafts_apart(self, step: Step) -> Step:
+        split = step.num_drafts and self._backend.prefers_lone_tokens
         return one_token_a_chunk(step) if split and step.num_tokens <= self._max_rows else step
 
     def _fill_pending(self, step: Step, batch: Batch) -> None:

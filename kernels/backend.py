@@ -65,7 +65,7 @@ class Backend(ABC, Generic[Matrix]):
     name: str
     # The order within one block's keys and values. Pools that differ cannot exchange blocks.
     kv_layout = "k[token,dim] v[token,dim]"
-    replays_only_decode = False  # `capture` speeds up only batches of one token a sequence
+    prefers_lone_tokens = False  # a few new tokens attend faster as a sequence each
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

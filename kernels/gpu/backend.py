@@ -11,7 +11,7 @@ from ..backend import Activation, Batch, Draws, Experts, Forward
 from ..reference import PlainMatrix, ReferenceBackend
 from . import attention, rowwise, sampling
 from .experts import mix_experts
-from .graphs import BucketedDecode, CudaRecorder
+from .graphs import BucketedSteps, CudaRecorder
 
 
 class Chip(NamedTuple):
@@ -24,7 +24,7 @@ H100 = Chip(132, 227 * 1024)
 
 class TritonBackend(ReferenceBackend):
     name = "triton"
-    replays_only_decode = True
+    prefers_lone_tokens = True
 
     def __init__(self, device: torch.device, chip: Chip | None = None) -> None:
         super().__init__(device)
@@ -75,8 +75,8 @@ class TritonBackend(ReferenceBackend):
 
     def capture(self, forward: Forward, largest: Batch) -> Forward:
         if self.device.type != "cpu":
-            return BucketedDecode(forward, largest, CudaRecorder(self.device))
-        return BucketedDecode(forward, largest, record=lambda step: step)
+            return BucketedSteps(forward, largest, CudaRecorder(self.device))
+        return BucketedSteps(forward, largest, record=lambda step: step)
 
 
 def _chip_of(device: torch.device) -> Chip:

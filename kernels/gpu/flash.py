@@ -83,9 +83,10 @@ class FlashBackend(TritonBackend):
     ) -> Tensor:
         _, kv_heads, _, block_size, dim = kv.shape
         sequences = len(batch.context_lens)
-        rows = sequences + (batch.prefill_context_tokens or sequences * batch.max_context_len)
+        contexts = batch.prefill_context_tokens  # unknown in a step that is being recorded
+        rows = sequences + (contexts or 0)
         size = rows * 2 * kv_heads * dim * kv.element_size()
-        supported = kv.element_size() == 2 and dim % 8 == 0 and dim <= 256
+        supported = contexts and kv.element_size() == 2 and dim % 8 == 0 and dim <= 256
         if not supported or batch.max_query_len < MIN_QUERY_TOKENS or size > len(self._scratch):
             return super()._prefill(queries, kv, batch, scale, window)
 

@@ -1,10 +1,10 @@
-"""Decode steps, recorded once for each of a few batch sizes and padded up to the next of them."""
+"""Small steps, recorded once for each of a few shapes and padded up to the next of them."""
 
 import gc
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,67 +13,82 @@ from ..backend import Batch, Forward
 
 Step = Callable[[], Tensor]
 
-# Past this many rows a step's matrix products take longer than launching them does.
-_LARGEST_BUCKET = 512
+# Past 512 rows a step's matrix products take longer than launching them does. Padding rows cost
+# little while a step is bound by reading the weights.
+_DECODE_ROWS = [1, 2, 4, 8, *range(16, 128, 16), *range(128, 513, 32)]
+_PROMPT_ROWS = [16, 32, 64, 96, *range(128, 513, 64)]
+_PROMPT_SEQUENCES = [1, 8, 64, 512]
 
 
-def bucket_sizes(max_sequences: int) -> list[int]:
-    """Ascending. Padding rows cost little while a step is bound by reading the weights."""
-    largest = min(max_sequences, _LARGEST_BUCKET)
-    sizes = [1, 2, 4, 8, *range(16, 128, 16), *range(128, _LARGEST_BUCKET, 32)]
-    return [*(size for size in sizes if size < largest), largest]
+class Bucket(NamedTuple):
+    prompts: bool  # whether a sequence may have several new tokens
+    rows: int
+    sequences: int
 
 
-class BucketedDecode:
-    """A forward that replays a recording when every sequence has one new token.
+def buckets(max_rows: int, max_sequences: int) -> list[Bucket]:
+    """Ascending, so that the first to hold a step is the one that pads it least."""
+
+    def up_to(limit: int, sizes: list[int]) -> set[int]:
+        return {min(size, limit) for size in sizes}
+
+    decode = [Bucket(False, n, n) for n in up_to(min(max_rows, max_sequences), _DECODE_ROWS)]
+    mixed = [
+        Bucket(True, rows, sequences)
+        for rows in up_to(max_rows, _PROMPT_ROWS) - {1}
+        for sequences in up_to(min(rows - 1, max_sequences), _PROMPT_SEQUENCES)
+    ]
+    return sorted(decode + mixed)
+
+
+class BucketedSteps:
+    """A forward that replays a recording whenever one holds the batch.
 
     Recordings read `largest`'s tensors. A batch is their leading slices, so it is in place already,
-    and only the rows between it and its bucket's end are written here.
+    and only what lies between it and its bucket's end is written here.
     """
 
     def __init__(self, forward: Forward, largest: Batch, record: Callable[[Step], Step]) -> None:
         self._forward, self._largest = forward, largest
-        self._sizes = bucket_sizes(min(len(largest.context_lens), len(largest.token_ids)))
-        self._row_ends = torch.arange(
-            1, self._sizes[-1] + 1, dtype=torch.int32, device=largest.slots.device
-        )
+        self._buckets = buckets(len(largest.token_ids), len(largest.context_lens))
+        self._steps: dict[Bucket, Step] = {}
         largest.query_starts[:1].zero_()
-        self._pad(0, self._sizes[-1])
         # Largest first, so that the others fit in the memory that it leaves.
-        self._steps = {
-            size: record(partial(forward, self._bucket(size))) for size in reversed(self._sizes)
-        }
+        for bucket in reversed(self._buckets):
+            self._pad(0, 0, bucket)
+            self._steps[bucket] = record(partial(forward, self._batch(bucket)))
 
     def __call__(self, batch: Batch) -> Tensor:
-        rows = len(batch.token_ids)
-        if batch.max_query_len > 1 or rows != len(batch.context_lens) or rows > self._sizes[-1]:
-            return self._forward(batch)
-        size = self._sizes[bisect_left(self._sizes, rows)]
-        if rows < size:
-            self._pad(rows, size)
-        return self._steps[size]()[:rows]
+        rows, sequences = len(batch.token_ids), len(batch.context_lens)
+        prompts = batch.max_query_len > 1
+        for bucket in self._buckets:
+            if bucket.prompts == prompts and bucket.rows >= rows and bucket.sequences >= sequences:
+                self._pad(rows, sequences, bucket)
+                return self._steps[bucket]()[:rows]
+        return self._forward(batch)
 
-    def _pad(self, start: int, end: int) -> None:
-        """Make these rows sequences that store nothing, and read one slot of some block."""
+    def _pad(self, rows: int, sequences: int, bucket: Bucket) -> None:
+        """Spare rows store nothing and belong to no sequence. Spare sequences have no rows."""
         batch = self._largest
-        batch.token_ids[start:end].zero_()
-        batch.positions[start:end].zero_()
-        batch.slots[start:end].fill_(-1)
-        batch.query_starts[start + 1 : end + 1].copy_(self._row_ends[start:end])
-        batch.context_lens[start:end].fill_(1)
-        batch.table_starts[start:end].zero_()
+        if rows < bucket.rows:
+            batch.token_ids[rows : bucket.rows].zero_()
+            batch.positions[rows : bucket.rows].zero_()
+            batch.slots[rows : bucket.rows].fill_(-1)
+        if sequences < bucket.sequences:
+            batch.query_starts[sequences + 1 : bucket.sequences + 1].fill_(rows)
 
-    def _bucket(self, size: int) -> Batch:
-        batch = self._largest
+    def _batch(self, bucket: Bucket) -> Batch:
+        batch, (prompts, rows, sequences) = self._largest, bucket
         return replace(
             batch,
-            token_ids=batch.token_ids[:size],
-            positions=batch.positions[:size],
-            slots=batch.slots[:size],
-            query_starts=batch.query_starts[: size + 1],
-            context_lens=batch.context_lens[:size],
-            table_starts=batch.table_starts[:size],
-            max_query_len=1,
+            token_ids=batch.token_ids[:rows],
+            positions=batch.positions[:rows],
+            slots=batch.slots[:rows],
+            query_starts=batch.query_starts[: sequences + 1],
+            context_lens=batch.context_lens[:sequences],
+            table_starts=batch.table_starts[:sequences],
+            max_query_len=rows if prompts else 1,
+            prefill_context_tokens=None,
         )
 
 

@@ -166,7 +166,7 @@ def family(request, tmp_path_factory):
     return save_family(tmp_path_factory.mktemp(request.param), request.param)
 
 
-def test_steps_are_queued_without_waiting_and_decode_is_replayed(family, gpu):
+def test_steps_are_queued_without_waiting_and_small_ones_are_replayed(family, gpu):
     loaded = load(family)
     assert (loaded.kernels, loaded.fell_back, loaded.pool.device) == ("triton", False, DEVICE)
     assert loaded.pool.nbytes == pytest.approx((72 - 19 - 1) * GIB)
@@ -182,11 +182,13 @@ def test_steps_are_queued_without_waiting_and_decode_is_replayed(family, gpu):
     first = loaded.runner.launch(
         Step([*prompts, Chunk(3, 0, [5, 6], [9], scoring=Scoring([6, 7], top=2))], copies=[(0, 7)])
     )
-    assert gpu.counts.keys() >= {"_copy_blocks", "_prefill", "_decode", "_sample", "uploads"}
+    assert gpu.counts.keys() >= {"_copy_blocks", "replays", "_sample", "uploads"}
     gpu.counts.clear()
     second = loaded.runner.launch(Step(decodes))
     assert gpu.counts["replays"] == 1 and gpu.counts["_decode"] == 0
-    for result in first.result(), second.result():
+    long = loaded.runner.launch(Step([*decodes, Chunk(4, 0, [5] * 600, [9] * 38)]))
+    assert gpu.counts["replays"] == 1 and gpu.counts.keys() >= {"_prefill", "_decode"}
+    for result in first.result(), second.result(), long.result():
         assert [each.sequence for each in result.sampled if isinstance(each, Sampled)] == [0, 1, 2]
         assert result.seconds == 0.002
 

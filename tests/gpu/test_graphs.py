@@ -1,4 +1,4 @@
-"""Padding a decode step up to its bucket. On a GPU the recordings are real CUDA graphs."""
+"""Padding a step up to its bucket. On a GPU the recordings are real CUDA graphs."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ import torch
 from batonkv.checkpoint.config import Checkpoint
 from batonkv.engine.model import Model
 from batonkv.engine.weights import StoredWeights
-from batonkv.kernels.gpu.graphs import BucketedDecode, bucket_sizes
+from batonkv.kernels.gpu.graphs import BucketedSteps, buckets
 from batonkv.kernels.scattered import scattered_batch
 from support.batches import blank_batch, staged
 from support.devices import DEVICE, ON_GPU, REFERENCE, random_tensor
@@ -16,14 +16,23 @@ from support.devices import DEVICE, ON_GPU, REFERENCE, random_tensor
 
 @pytest.mark.parametrize("max_sequences", [1, 2, 3, 16, 100, 256, 4096])
 def test_buckets_reach_the_largest_batch_and_waste_under_half(max_sequences):
-    sizes = bucket_sizes(max_sequences)
+    sizes = [each.rows for each in buckets(8192, max_sequences) if not each.prompts]
     assert sizes == sorted(set(sizes)) and sizes[-1] == min(max_sequences, 512)
     for rows in range(1, sizes[-1] + 1):
         assert min(size for size in sizes if size >= rows) < 2 * rows
 
 
-def test_only_decode_steps_are_replayed_and_from_the_next_bucket_up():
-    largest, ran = blank_batch(32, 6, 16, 64, DEVICE), []
+@pytest.mark.parametrize(("max_rows", "max_sequences"), [(2, 1), (20, 20), (100, 3), (8192, 256)])
+def test_every_small_step_with_a_prompt_has_a_bucket(max_rows, max_sequences):
+    mixed = [each for each in buckets(max_rows, max_sequences) if each.prompts]
+    assert all(each.rows <= max_rows and each.sequences <= max_sequences for each in mixed)
+    for rows in range(2, min(max_rows, 512) + 1):
+        sequences = min(rows - 1, max_sequences)
+        assert any(rows <= each.rows < rows + 64 and sequences <= each.sequences for each in mixed)
+
+
+def test_small_steps_are_replayed_from_the_next_bucket_up():
+    largest, ran = blank_batch(600, 6, 64, 600, DEVICE), []
 
     def forward(batch):
         ran.append(("eager", len(batch.token_ids)))
@@ -33,13 +42,13 @@ def test_only_decode_steps_are_replayed_and_from_the_next_bucket_up():
         out = step()
         return lambda: ran.append(("replay", len(out))) or out
 
-    captured = BucketedDecode(forward, largest, record)
-    assert ran == [("eager", size) for size in (6, 4, 2, 1)]
+    captured = BucketedSteps(forward, largest, record)
+    assert ran[0] == ("eager", 512) and ran[-4:] == [("eager", size) for size in (6, 4, 2, 1)]
     ran.clear()
-    for lengths in [(9, 1)], [(9, 1)] * 3, [(9, 1)] * 5, [(9, 1), (9, 2)]:
+    for lengths in [(9, 1)], [(9, 1)] * 3, [(9, 1)] * 5, [(9, 1), (9, 2)], [(513, 513)]:
         batch = staged(scattered_batch(lengths, device=DEVICE)[0], largest)
         assert torch.equal(captured(batch), batch.token_ids)
-    assert ran == [("replay", 1), ("replay", 4), ("replay", 6), ("eager", 3)]
+    assert ran == [("replay", 1), ("replay", 4), ("replay", 6), ("replay", 16), ("eager", 513)]
 
 
 def test_padding_rows_change_neither_the_pool_nor_the_real_rows(tiny_model, backend):
@@ -58,6 +67,8 @@ def test_padding_rows_change_neither_the_pool_nor_the_real_rows(tiny_model, back
         [(40, 1)] * 5,
         [(5, 1), (33, 1), (17, 1)],
         [(2, 1)],
+        [(9, 1), (40, 17), (3, 1)],
+        [(7, 3)],
     ]
     for seed, lengths in enumerate(steps):
         batch, _ = scattered_batch(lengths, seed=seed, device=DEVICE)

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn import functional
 
 from batonkv.kernels import sampling
 from batonkv.kernels.backend import Draws
@@ -54,6 +55,21 @@ def test_decode_merges_the_spans_of_long_contexts(backend, dtype):
 def test_decode_lengthens_its_spans_when_the_chip_is_full(backend):
     small_chip = type(backend)(DEVICE, backend._chip._replace(processors=1))
     assert_attention(small_chip, [(2400, 1), *[(3, 1)] * 3], torch.float16, heads=2, kv_heads=1)
+
+
+@pytest.mark.parametrize("lengths", [[(40, 1), (9, 1)], [(40, 1), (70, 35), (9, 1)]])
+def test_spare_rows_and_sequences_change_no_real_row(backend, lengths):
+    batch, kv = scattered_kv(REFERENCE, lengths, 16, 1, 64, torch.float16)
+    rows = len(batch.slots)
+    queries = 2 * random_tensor(rows + 3, 2 * 64, dtype=torch.float16)
+    padded = replace(
+        batch,
+        query_starts=functional.pad(batch.query_starts, (0, 3), value=rows),
+        context_lens=functional.pad(batch.context_lens, (0, 3), value=30),  # an older step's
+        table_starts=functional.pad(batch.table_starts, (0, 3)),
+    )
+    expected = REFERENCE.attention(queries[:rows], kv, batch, 0.125)
+    assert_near(backend.attention(queries, kv, padded, 0.125)[:rows], expected)
 
 
 def test_equal_chunks_need_no_decode_launch(backend):

@@ -44,7 +44,7 @@ def random_request(random):
 
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_tokens_and_cached_blocks_are_the_same_with_drafts(engine, monkeypatch, as_on_a_gpu):
-    monkeypatch.setattr(CpuBackend, "replays_only_decode", as_on_a_gpu)
+    monkeypatch.setattr(CpuBackend, "prefers_lone_tokens", as_on_a_gpu)
     drafted = accepted = preemptions = 0
     for seed in range(as_on_a_gpu, 16, 2):
         random = Random(seed)
