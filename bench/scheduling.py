@@ -6,7 +6,8 @@ python -m batonkv.bench.scheduling
 import gc
 import statistics
 import time
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import islice, pairwise
 from typing import Annotated
 
 import torch
@@ -22,10 +23,11 @@ from ..scheduling.step import Sampled
 from .tables import Row, print_table
 
 _BLOCK_SIZE = 16
+_SIZES, _STEPS_A_TURN = (256, 1024, 2560), 10
 
 
-def time_steps(sequences: int, context: int, steps: int) -> list[float]:
-    """Median seconds to plan, to prepare, and to complete. One step is always in flight."""
+def time_steps(sequences: int, context: int, steps: int) -> Iterator[list[float]]:
+    """Each step's seconds to plan, to prepare, and to complete. One step is always in flight."""
     longest = 2 * context + steps + 4
     blocks = sequences * (longest // _BLOCK_SIZE + 1)
     limits = SchedulerSettings(blocks, _BLOCK_SIZE, longest, sequences, 2 * sequences * context)
@@ -35,7 +37,7 @@ def time_steps(sequences: int, context: int, steps: int) -> list[float]:
         prompt = [number] * (context // 2 + number * 37 % context + 1)
         request = Request(prompt=prompt, sampling=Sampling(max_tokens=longest, seed=number))
         scheduler.add(generations.start(str(number), request).leader)
-    running, timings = scheduler.plan(0), []
+    running = scheduler.plan(0)
     gc.collect()
     for _ in range(steps):
         assert running and len(running.chunks) == sequences
@@ -49,8 +51,7 @@ def time_steps(sequences: int, context: int, steps: int) -> list[float]:
         scheduler.complete()
         generations.accept(sampled)
         marks.append(time.thread_time())
-        timings.append([end - start for start, end in pairwise(marks)])
-    return [statistics.median(part) for part in zip(*timings, strict=True)]
+        yield [end - start for start, end in pairwise(marks)]
 
 
 def main(
@@ -59,8 +60,13 @@ def main(
 ) -> None:
     settle_memory()  # as a node does
     rows: list[Row] = [("Sequences", "Plan (ms)", "Prepare", "Both", "Each (µs)", "Complete (ms)")]
-    for sequences in 256, 1024, 2560:
-        plan, prepare, complete = (1e3 * part for part in time_steps(sequences, context, steps))
+    runs = {sequences: time_steps(sequences, context, steps) for sequences in _SIZES}
+    timings = {sequences: list[list[float]]() for sequences in _SIZES}
+    for _ in range(0, steps, _STEPS_A_TURN):  # in turns, so that a slow spell reaches every size
+        for sequences, run in runs.items():
+            timings[sequences] += islice(run, _STEPS_A_TURN)
+    for sequences, timed in timings.items():
+        plan, prepare, complete = (1e3 * statistics.median(p) for p in zip(*timed, strict=True))
         figures = plan, prepare, plan + prepare, 1e3 * (plan + prepare) / sequences, complete
         rows.append((f"{sequences:,}", *(f"{figure:.2f}" for figure in figures)))
     print_table(rows)

@@ -32,7 +32,9 @@ def test_samples_share_their_prompt_and_beams_share_more():
 def test_the_timed_benchmarks_run(tiny_model, capsys):
     placement.main(nodes=4, tokens=100, repeats=2)
     assert "2:2, cold" in capsys.readouterr().out
-    assert len(scheduling.time_steps(sequences=4, context=40, steps=20)) == 3
+    assert [len(step) for step in scheduling.time_steps(4, context=40, steps=20)] == [3] * 20
+    scheduling.main(context=2, steps=3)
+    assert "2,560" in capsys.readouterr().out
     transfer.main(block_kib=[64], mib=1, repeats=1)
     assert "64 KiB, scattered" in capsys.readouterr().out
     router.main(str(tiny_model), streams=20, tokens=5, step_ms=5, repeats=2)
