@@ -74,6 +74,12 @@ class _Trials:
             # More outputs would only repeat the same tiles.
             matrix = ops.pack(self._values(200, inputs), self._values(200))
             yield "linear", ops.linear(self._activations(rows, inputs), matrix)
+            # Whole panels, which a CPU compresses, and an outlier that is large enough to show.
+            weight = self._values(256, inputs)
+            weight[3, 5] = 2 ** round(math.log2(8 * math.sqrt(inputs)))
+            matrix = ops.pack(weight)
+            yield "linear with an outlier", ops.linear(self._activations(rows, inputs), matrix)
+        yield "embed", self._embedded(weight)
         x, gains = self._activations(3, hidden), self._floats(1, hidden)[0]
         yield "rms_norm", ops.rms_norm(x, gains, eps)
         yield "rms_norm with a residual", ops.rms_norm(x, gains, eps, self._activations(3, hidden))

@@ -8,6 +8,7 @@ import torch
 
 from batonkv.checkpoint.config import Checkpoint, ExpertsConfig
 from batonkv.kernels import choice
+from batonkv.kernels.cpu.library import runnable_libraries
 from batonkv.kernels.reference import ReferenceBackend
 from batonkv.kernels.selfcheck import MismatchError, check_kernels
 from support.devices import DEVICE, ON_GPU
@@ -25,6 +26,23 @@ def config(tiny_model):
     return msgspec.structs.replace(
         Checkpoint.open(tiny_model).config, head_norms=True, experts=experts
     )
+
+
+@pytest.mark.parametrize("name", sorted(set(runnable_libraries()) - {"portable"}))
+def test_the_check_reaches_compressed_weights_and_their_outliers(config, name, monkeypatch):
+    backend = choice.choose_backend(f"cpu-{name}", CPU, 1)
+    check_kernels(backend, config, torch.bfloat16, 16)
+    pack = backend.pack
+
+    def lose_the_outliers(*tensors):
+        matrix = pack(*tensors)
+        if matrix.outliers is not None:
+            matrix.outlier_starts.zero_()
+        return matrix
+
+    monkeypatch.setattr(backend, "pack", lose_the_outliers)
+    with pytest.raises(MismatchError, match="linear with an outlier"):
+        check_kernels(backend, config, torch.bfloat16, 16)
 
 
 def lose_the_last_key(queries, kv, batch, *rest):
