@@ -74,13 +74,13 @@ async def measure(model: str, tokens: int, threads: int, repeats: int, idle_s: f
         running("serve", model, *flags, *_SPLIT) as split,
     ):
         rows = await _first_tokens(one, split, tokens, repeats)
-        rows.append(("Weights as stored (MB)", f"{weight_bytes / 1e6:,.0f}"))
+        rows.append(("The checkpoint's weight files (MB)", f"{weight_bytes / 1e6:,.0f}"))
         rows.append(("A node's pool (MB)", f"{pool_bytes / 1e6:,.0f}"))
         split_nodes = await _nodes(split)
         for role, url in (await _nodes(one) | split_nodes).items():
             resident = await sample_sum(url, "process_resident_memory_bytes")
-            rest = resident - weight_bytes - pool_bytes
-            rows.append((f"Memory beyond those, role {role} (MB)", f"{rest / 1e6:,.0f}"))
+            rest = resident - pool_bytes  # weights may take less room here than in their files
+            rows.append((f"Memory beyond the pool, role {role} (MB)", f"{rest / 1e6:,.0f}"))
         share = await _idle_share([split, *split_nodes.values()], idle_s)
     print_table([*rows, ("A router and two nodes, idle (share of a core)", f"{share:.2%}")])
 
@@ -89,8 +89,8 @@ def main(
     model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
     tokens: Annotated[int, typer.Option(min=16, help="In each prompt.")] = 2048,
     threads: Annotated[int, typer.Option(min=1, help="For each node.")] = 1,
-    repeats: Annotated[int, typer.Option(min=1)] = 5,
-    idle_s: Annotated[float, typer.Option(min=0)] = 15.0,
+    repeats: Annotated[int, typer.Option(min=1, help="Prompts for each server.")] = 5,
+    idle_s: Annotated[float, typer.Option(min=0, help="Seconds to watch the idle fleet.")] = 15.0,
 ) -> None:
     uvloop.run(measure(model, tokens, threads, repeats, idle_s))
 

@@ -56,7 +56,7 @@ def time_steps(sequences: int, context: int, steps: int) -> Iterator[list[float]
 
 def main(
     context: Annotated[int, typer.Option(min=1, help="Mean tokens in a sequence.")] = 1024,
-    steps: Annotated[int, typer.Option(min=1)] = 100,
+    steps: Annotated[int, typer.Option(min=1, help="For each batch size.")] = 100,
 ) -> None:
     settle_memory()  # as a node does
     rows: list[Row] = [("Sequences", "Plan (ms)", "Prepare", "Both", "Each (µs)", "Complete (ms)")]
