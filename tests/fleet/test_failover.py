@@ -142,7 +142,9 @@ def test_a_prefill_node_that_dies_half_way_is_a_cache_miss(server, slow_model):
 def test_as_nodes_run_out_roles_cover_queues_refuse_and_streams_end_with_an_error(slow_model):
     limits = "--max-num-seqs=1", "--max-queued-requests=1"
     nodes = ("prefill", *SLOW, *limits), ("decode", *SLOW)
-    with fleet(slow_model, *nodes, router_flags=["--node-wait=0.5"]) as (front, prefill, decode):
+    # Under `auto`, measured rates decide on a hand-off, and so on what the prefill node computes.
+    flags = "--node-wait=0.5", "--disaggregate=never"
+    with fleet(slow_model, *nodes, router_flags=flags) as (front, prefill, decode):
         with front.stream(prompt := ids(20), 2000) as stream:
             stream.read(3)
             decode.kill()
