@@ -28,21 +28,21 @@ if TYPE_CHECKING:
 _ANY_DRAW = Draw(Sampling(max_tokens=1, seed=0, temperature=0), choice=0, position=0)
 
 
-class Ready(Message, frozen=True):
+class Ready(Message, frozen=True, tag="Ready"):
     fingerprint: Fingerprint
     transports: list[str]
 
 
-class Run(Message, frozen=True):
+class Run(Message, frozen=True, tag="Run"):
     step: Step
 
 
-class Ask(Message, frozen=True):
+class Ask(Message, frozen=True, tag="Ask"):
     id: int
     call: KvCall | None  # None calls it off
 
 
-class Answer(Message, frozen=True):
+class Answer(Message, frozen=True, tag="Answer"):
     id: int
     result: Destination | None = None
     error: str | None = None

@@ -12,7 +12,7 @@ from ..engine.loop import StepLoop
 from ..kvtransfer.client import FetchClient
 from ..kvtransfer.server import FetchServer
 from ..kvtransfer.settings import FetchSettings
-from ..protocol.cluster import NodeInfo, Rates
+from ..protocol.cluster import FEATURES, NodeInfo, Rates
 from ..protocol.connection import HANDSHAKE_TIMEOUT_S, Connection
 from ..protocol.errors import ProtocolError
 from ..protocol.listening import local_host
@@ -83,6 +83,7 @@ class Node:
             kernels=engine.kernels,
             adapters=engine.adapters,
             transports=[transport.name for transport in self.transports],
+            features=list(FEATURES),
         )
 
         self._links = RouterLinks(self.core, self._handle)

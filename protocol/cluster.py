@@ -8,6 +8,10 @@ from msgspec import Struct
 
 Role = Literal["prefill", "decode", "both"]
 
+# What a node understands beyond release 0.1. An older node drops a field that it does not know,
+# which can mean a wrong answer, so whatever is newer goes only to nodes that list it.
+FEATURES: tuple[str, ...] = ()
+
 
 class Fingerprint(Struct, frozen=True):
     """All that decides the bytes of a block. Nodes that differ here never exchange any."""
@@ -46,6 +50,7 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     kernels: str = ""
     transports: list[str] = []
     adapters: dict[str, str] = {}  # digests, by name
+    features: list[str] = []
 
 
 class Rates(Struct, frozen=True):

@@ -24,17 +24,17 @@ _encode = msgspec.msgpack.Encoder().encode
 _decoder: Callable[[Any], msgspec.msgpack.Decoder[Any]] = cache(msgspec.msgpack.Decoder)
 
 
-class Hello(Message, frozen=True):
+class Hello(Message, frozen=True, tag="Hello"):
     version: int
     boot_id: str = ""  # of the node that the caller means
     proof: str = ""
 
 
-class Welcome(Message, frozen=True):
+class Welcome(Message, frozen=True, tag="Welcome"):
     pass
 
 
-class Refusal(Message, frozen=True):
+class Refusal(Message, frozen=True, tag="Refusal"):
     reason: str
     stranger: bool = False
 

@@ -11,8 +11,8 @@ from .hashing import BlockHash
 Count = Annotated[int, Meta(ge=0)]
 
 
-class Message(Struct, frozen=True, tag=True, omit_defaults=True):
-    pass
+class Message(Struct, frozen=True, omit_defaults=True):
+    """Each kind spells out its tag, which other releases read, so that its class may be renamed."""
 
 
 class Address(Struct, frozen=True):
@@ -32,14 +32,14 @@ class Source(Struct, frozen=True):
     keeps: bool = False  # the holder's copy is the one to stay cached, not the receiver's
 
 
-class Generate(Message, frozen=True):
+class Generate(Message, frozen=True, tag="Generate"):
     key: str  # names one attempt at one request
     request: Request
     source: Source | None = None
     outputs: dict[int, list[int]] | None = None  # to resume: each unfinished choice's tokens
 
 
-class Prefill(Message, frozen=True):
+class Prefill(Message, frozen=True, tag="Prefill"):
     key: str
     tokens: list[int]
     priority: int = 0
@@ -49,12 +49,12 @@ class Prefill(Message, frozen=True):
     keeps: bool = False  # as in `Source`
 
 
-class Cancel(Message, frozen=True):
+class Cancel(Message, frozen=True, tag="Cancel"):
     key: str
     choice: int | None = None
 
 
-class Watch(Message, frozen=True):
+class Watch(Message, frozen=True, tag="Watch"):
     """Opens a router's link. It may be sent again, to change the setting."""
 
     holdings: bool  # whether to send `Holdings`, which a router without Redis needs
@@ -85,7 +85,7 @@ class Output(Struct, frozen=True, omit_defaults=True):
     preemptions: int = 0
 
 
-class Report(Message, frozen=True):
+class Report(Message, frozen=True, tag="Report"):
     """One for each step; without outputs, a heartbeat."""
 
     load: Load
@@ -93,7 +93,7 @@ class Report(Message, frozen=True):
     outputs: list[Output] = []
 
 
-class Holdings(Message, frozen=True):
+class Holdings(Message, frozen=True, tag="Holdings"):
     """Changes to the blocks that a node holds, by their short index names."""
 
     stored: list[BlockHash]

@@ -16,14 +16,14 @@ from .hashing import BlockHash
 from .messages import Count, Message
 
 
-class Want(Message, frozen=True):
+class Want(Message, frozen=True, tag="Want"):
     fetch_id: str
     fingerprint: str
     names: list[BlockHash]
     job: str | None = None
 
 
-class Offer(Message, frozen=True):
+class Offer(Message, frozen=True, tag="Offer"):
     blocks: Count  # how many of the wanted, from the first, are pinned and ready
     started: bool  # the job has its own blocks, so reserving for it cannot deadlock
     final: bool
@@ -38,18 +38,18 @@ class Destination(Struct, frozen=True):
     blocks: list[Count]
 
 
-class Pull(Message, frozen=True):
+class Pull(Message, frozen=True, tag="Pull"):
     start: Count  # among the wanted
     destination: Destination
 
 
-class Written(Message, frozen=True):
+class Written(Message, frozen=True, tag="Written"):
     """The write is over: nothing more of it can land."""
 
     intact: bool
 
 
-class Settle(Message, frozen=True):
+class Settle(Message, frozen=True, tag="Settle"):
     """On a new connection: end that fetch, and answer `Written` once its write is over."""
 
     fetch_id: str
