@@ -13,18 +13,19 @@ import torch
 import typer
 from torch import Tensor
 
-from ..checkpoint.config import Checkpoint, ModelConfig
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.config import ModelConfig
 from ..checkpoint.files import find_model
-from ..engine.machine import usable_cores
-from ..engine.memory import allocate_pool
-from ..engine.model import Model
-from ..engine.weights import RandomWeights
+from ..common.machine import usable_cores
+from ..engine.execution.memory import allocate_pool
 from ..kernels.backend import Backend, Batch
 from ..kernels.choice import choose_backend
 from ..kernels.cpu.backend import CpuBackend
 from ..kernels.cpu.library import Call
 from ..kernels.cpu.memory import HugePages
 from ..kernels.scattered import scattered_batch
+from ..layers.weights import RandomWeights
+from ..models.decoder import Model
 
 _BLOCK_SIZE = 16
 _CPU = torch.device("cpu")

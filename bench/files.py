@@ -5,7 +5,7 @@ import json
 import zlib
 from pathlib import Path
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 
 _GZIP_MAGIC = b"\x1f\x8b"
 

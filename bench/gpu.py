@@ -19,10 +19,11 @@ import torch
 import typer
 from msgspec.structs import replace
 
-from ..checkpoint.config import Checkpoint, ModelConfig
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.config import ModelConfig
 from ..engine.engine import Engine, load_engine
-from ..engine.loop import StepLoop
-from ..engine.runner import StepResult
+from ..engine.execution.loop import StepLoop
+from ..engine.execution.runner import StepResult
 from ..engine.settings import EngineSettings
 from ..kernels.backend import Backend
 from ..kernels.choice import choose_backend
@@ -31,7 +32,7 @@ from ..kernels.scattered import scattered_batch
 from ..protocol.generation import Request, Sampling
 from ..scheduling.generation import Generations
 from ..scheduling.scheduler import Scheduler
-from ..scheduling.step import Chunk, Draw, Step
+from ..scheduling.step import Chunk, SampleRequest, Step
 
 _DTYPE, _BLOCK_SIZE, _REPEATS = torch.bfloat16, 16, 20
 _LLAMA_8B = {
@@ -174,7 +175,7 @@ def _decode_row(engine: Engine, sizes: Sizes, bandwidth: float) -> Row:
 def _prefill_row(engine: Engine, tokens: int, rate: float) -> Row:
     config, blocks = engine.config, list(range(engine.limits.blocks_for(tokens)))
     prompt = random.Random(0).choices(range(config.vocab_size), k=tokens)
-    draw = Draw(Sampling(max_tokens=1, seed=0), choice=0, position=0)
+    draw = SampleRequest(Sampling(max_tokens=1, seed=0), choice=0, position=0)
     step = Step([Chunk(0, 0, prompt, blocks, draw)], num_tokens=tokens)
     seconds = statistics.median(engine.runner.launch(step).result().seconds for _ in range(7))
     layer = 2 * tokens * _layer_weights(config) + _attention_flops(config, tokens)

@@ -13,9 +13,9 @@ from typing import Annotated
 import typer
 import uvloop
 
-from ..checkpoint.config import Checkpoint
+from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.files import find_model, weight_files
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 from .load.client import Client, Server, connect
 from .processes import get, running, sample_sum
 from .tables import Row, print_table

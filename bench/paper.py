@@ -133,7 +133,7 @@ def stand_in() -> Model:
 def real_model(name: str) -> Model:
     from tokenizers import Tokenizer
 
-    from ..checkpoint.config import Checkpoint
+    from ..checkpoint.checkpoint import Checkpoint
     from ..checkpoint.files import find_model
     from ..engine.engine import load_engine
     from ..engine.settings import EngineSettings

@@ -16,7 +16,7 @@ from ..protocol.generation import Request, Sampling
 from ..protocol.hashing import chain_hashes, root_hash
 from ..protocol.messages import Holdings
 from ..router.dispatch import candidates, commit
-from ..router.placement import Ask, place
+from ..router.placement import PlacementQuery, place
 from ..scheduling.settings import SchedulerSettings
 from .simulator.fleet import Layout, view_of
 from .simulator.profile import DEFAULT_PROFILE
@@ -49,9 +49,11 @@ def time_placements(layout: Layout, tokens: int, cached: bool, repeats: int) -> 
         started = time.thread_time()
         (nodes,) = candidates(views, tokens, tokens + 256, under_way=False)
         probes = Probes.of(names, size)
-        ask = Ask(tokens, 1, 256, probes, index.lookup(probes, [v.boot_id for v in nodes.holders]))
-        placement = place(ask, nodes.generators, nodes.prefillers, nodes.holders, "auto")
-        commit("key", request, None, ask, placement)
+        query = PlacementQuery(
+            tokens, 1, 256, probes, index.lookup(probes, [v.boot_id for v in nodes.holders])
+        )
+        placement = place(query, nodes.generators, nodes.prefillers, nodes.holders, "auto")
+        commit("key", request, None, query, placement)
         computing = (placement.prefill or placement.decode).node
         computing.promise(probes.keys)
         seconds.append(time.thread_time() - started)

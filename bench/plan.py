@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..checkpoint.config import DTYPE_BYTES, DType, ModelConfig
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 
 GIB = 2**30
 # What a process can use, which is a little under what the name promises.

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 
 HOST = "127.0.0.1"
 

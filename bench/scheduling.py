@@ -13,8 +13,8 @@ from typing import Annotated
 import torch
 import typer
 
-from ..engine.inputs import InputBuffers
-from ..protocol.garbage import settle_memory
+from ..common.garbage import settle_memory
+from ..engine.execution.inputs import InputBuffers
 from ..protocol.generation import Request, Sampling
 from ..scheduling.generation import Generations
 from ..scheduling.scheduler import Scheduler

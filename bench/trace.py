@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 from .files import read_text
 
 # The format does not state its block size. Mooncake's own comes first.

@@ -17,10 +17,10 @@ import torch
 import typer
 import uvloop
 
-from ..engine.memory import allocate_pool
+from ..common.sockets import listen
+from ..engine.execution.memory import allocate_pool
 from ..kvtransfer.memory import KvMemory
 from ..kvtransfer.tcp import TcpTransport
-from ..protocol.listening import listen
 from .tables import Row, print_table
 
 _HOST = "127.0.0.1"

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 from .files import read_json
 from .rope import Size
 

@@ -1,14 +1,11 @@
 """The settings of a model that decide its maths, read from config.json."""
 
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 from .families import model_fields
-from .files import read_json
 from .rope import Positive, Rope, Size
 
 DType = Literal["float32", "bfloat16", "float16"]
@@ -92,50 +89,5 @@ class ModelConfig(msgspec.Struct, frozen=True):
         return (rows + self.vocab_size * (2 - self.tie_word_embeddings)) * self.hidden_size
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """A model's folder, and what its small files say."""
-
-    folder: Path
-    config: ModelConfig
-    stored_dtype: str | None
-    eos_token_ids: frozenset[int]  # from both config files; the tokenizer may know one more
-    generation_config: dict[str, Any]
-
-    @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
-        raw = read_json(folder / "config.json")
-        generation_path = folder / "generation_config.json"
-        generation = read_json(generation_path) if generation_path.exists() else {}
-        try:
-            config = parse_config(raw)
-        except (msgspec.ValidationError, ValueError, TypeError) as error:
-            raise StartupError(f"{folder / 'config.json'}: {error}") from None
-        eos = _eos_ids(raw, folder / "config.json") | _eos_ids(generation, generation_path)
-        return cls(folder, config, raw.get("dtype") or raw.get("torch_dtype"), eos, generation)
-
-    def resolve_dtype(self, requested: DType | Literal["auto"]) -> DType:
-        if self.config.overflows_float16 and requested == "float16":
-            raise StartupError("this model's activations overflow --dtype float16; use bfloat16")
-        if requested != "auto":
-            return requested
-        half = self.stored_dtype == "float16" and not self.config.overflows_float16
-        return "float16" if half else "bfloat16"
-
-    def resolve_max_model_len(self, requested: int | None) -> int:
-        trained = self.config.max_position_embeddings
-        if requested is not None and requested > trained:
-            raise StartupError(f"--max-model-len {requested} is past the model's {trained} tokens")
-        return requested or trained
-
-
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
     return msgspec.convert(msgspec.to_builtins(model_fields(raw)), ModelConfig)
-
-
-def _eos_ids(raw: dict[str, Any], path: Path) -> frozenset[int]:
-    ids = raw.get("eos_token_id")
-    ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
-    if not all(isinstance(token, int) for token in ids):
-        raise StartupError(f"{path}: eos_token_id must be a token id or a list of them")
-    return frozenset(ids)

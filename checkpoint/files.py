@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 
 _SMALL_FILES = [
     "*config.json",

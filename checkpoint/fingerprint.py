@@ -6,7 +6,8 @@ from pathlib import Path
 import msgspec
 
 from ..protocol.cluster import Fingerprint
-from .config import Checkpoint, DType
+from .checkpoint import Checkpoint
+from .config import DType
 
 
 def fingerprint(

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import msgspec
 from typer import Argument, Exit, Option
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 from .flags import API_KEY_VARIABLE
 from .groups import with_flag_groups
 from .measuring import MAX_TOKENS, ReportFlags, TraceFlags

@@ -2,7 +2,7 @@
 
 import importlib
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 
 
 def import_extra(name: str, flag: str, extra: str | None = None) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from itertools import pairwise
 from typing import Any
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -9,9 +9,9 @@ import typer
 from typer import Argument, Option
 
 from ..cluster.discovery import Discovery, StaticDiscovery
+from ..common.errors import StartupError
 from ..protocol.cluster import Role
 from ..protocol.connection import SECRET_VARIABLE
-from ..protocol.errors import StartupError
 from .bench import bench
 from .extras import import_extra
 from .flags import EngineFlags, NodeFlags, PortFlags, ProcessFlags, RankFlags, RouterFlags
@@ -67,7 +67,7 @@ def serve(
     router: RouterFlags,
 ) -> None:
     """Run a router and its nodes on this machine."""
-    from .launcher import launch
+    from .supervisor.launcher import launch
 
     roles = ["prefill"] * prefill + ["decode" if prefill else "node"] * decode
     launch(model, roles, process, engine, node, router, sample_chat=sample_chat)

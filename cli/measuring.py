@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 from .extras import import_extra
 
 if TYPE_CHECKING:

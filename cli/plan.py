@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from ..bench.plan import GIB, GPU_GIB, WORKING_BYTES, Needs, choose, plan_nodes, weight_bytes
-from ..checkpoint.config import Checkpoint
+from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.files import find_config
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 from .groups import with_flag_groups
 
 _USUAL_CONTEXT = 8192

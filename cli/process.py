@@ -15,8 +15,8 @@ import uvicorn
 import uvloop
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 
-from ..protocol.errors import StartupError
-from ..protocol.listening import listen
+from ..common.errors import StartupError
+from ..common.sockets import listen
 from .flags import ProcessFlags
 from .logs import configure_logging, print_error
 

@@ -5,18 +5,18 @@ import logging
 import os
 import socket
 
+from ..common.errors import StartupError
+from ..common.garbage import settle_memory
+from ..common.sockets import bound_address, listen
 from ..node.app import NodeApp
 from ..node.followers import Ready, follow, link_over
 from ..node.settings import NodeSettings
 from ..protocol.cluster import Role
 from ..protocol.connection import SECRET_VARIABLE
-from ..protocol.errors import StartupError
-from ..protocol.garbage import settle_memory
-from ..protocol.listening import bound_address, listen
 from .extras import import_extra
 from .flags import EngineFlags, NodeFlags, PortFlags, ProcessFlags, RankFlags
 from .process import HttpServer, first_of, new_registry, run_process
-from .ranks import RankGroup
+from .supervisor.ranks import RankGroup
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ import socket
 import sys
 
 from ..checkpoint.adapter import open_adapters
-from ..checkpoint.config import Checkpoint
+from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.files import find_model
 from ..checkpoint.fingerprint import tokenizer_digest
 from ..cluster.discovery import Discovery
+from ..common.garbage import settle_memory
 from ..protocol.connection import SECRET_VARIABLE
-from ..protocol.garbage import settle_memory
 from ..router.fleet import LiveFleet
 from ..router.settings import FleetSettings
 from .extras import import_extra
@@ -68,9 +68,9 @@ def run_router(
 
         server = HttpServer(app, process.shutdown_timeout)
         http = asyncio.create_task(server.serve([listener]))
-        members = asyncio.create_task(fleet.members.run(discovery))
-        await first_of(http, members, stopping)
+        nodes = asyncio.create_task(fleet.nodes.run(discovery))
+        await first_of(http, nodes, stopping)
         fleet.leaving = server.should_exit = True
-        await first_of(http, members)
+        await first_of(http, nodes)
 
     run_process("router", process, main)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 from ..router.settings import Disaggregation
 from .groups import with_flag_groups
 from .measuring import MAX_TOKENS, ReportFlags, TraceFlags

@@ -14,8 +14,8 @@ import aiohttp
 import msgspec
 from kubernetes.aio import client, config
 
-from ..protocol.errors import StartupError
-from ..protocol.listening import http_url
+from ..common.errors import StartupError
+from ..common.sockets import http_url
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 from .index import KEY_BYTES, Probes
 from .journal import Journal
 

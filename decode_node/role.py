@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from ..common.errors import RequestError
 from ..kvtransfer.receiver import Receiver
-from ..protocol.errors import RequestError
 from ..protocol.messages import Failure, Generate, Output, Source, Timings
 from ..scheduling.generation import Generation, Generations
 from ..scheduling.scheduler import Scheduler

@@ -10,26 +10,27 @@ import torch
 from torch import Tensor
 
 from ..checkpoint.adapter import Adapter
-from ..checkpoint.config import Checkpoint, ModelConfig
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.config import ModelConfig
 from ..checkpoint.files import weight_files
 from ..checkpoint.fingerprint import fingerprint
+from ..common.errors import StartupError
+from ..common.machine import usable_cores
 from ..kernels.choice import checked_backend
 from ..kernels.selfcheck import check_kernels
+from ..layers.sharding import Shard
+from ..layers.weights import RandomWeights, StoredWeights
+from ..models.decoder import Model
 from ..protocol.cluster import Fingerprint
-from ..protocol.errors import StartupError
 from ..protocol.generation import Sampling
 from ..scheduling.settings import SchedulerSettings
-from ..scheduling.step import Chunk, Draw, Step
-from .gpu import choose_device, measure_memory, room_for
-from .grammar import Grammars
-from .lora import Adapters
-from .machine import usable_cores
-from .memory import allocate_pool, default_num_blocks
-from .model import Model
-from .runner import Runner
+from ..scheduling.step import Chunk, SampleRequest, Step
+from .execution.gpu import choose_device, measure_memory, room_for
+from .execution.lora import Adapters
+from .execution.memory import allocate_pool, default_num_blocks
+from .execution.runner import Runner
+from .sampling.grammar import Grammars
 from .settings import EngineSettings
-from .shard import Shard
-from .weights import RandomWeights, StoredWeights
 
 log = logging.getLogger(__name__)
 
@@ -159,7 +160,7 @@ def _warm_up(runner: Runner, limits: SchedulerSettings, tokens: int) -> tuple[fl
     """Time a prompt and a decode step, before any block is in use."""
     length = max(min(tokens, limits.max_num_batched_tokens, limits.context_tokens - 1), 1)
     blocks = list(range(limits.blocks_for(length)))
-    draw = Draw(Sampling(max_tokens=1, seed=0), choice=0, position=0)
+    draw = SampleRequest(Sampling(max_tokens=1, seed=0), choice=0, position=0)
     prompt = Step([Chunk(0, 0, [0] * length, blocks, draw)], num_tokens=length)
     decode = Step([Chunk(0, length - 1, [0], blocks, draw)], num_tokens=1)
     # The first of each kind pays for lazy set-up.

@@ -12,19 +12,19 @@ import msgspec
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ..checkpoint.config import Checkpoint
+from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.files import find_model
 from ..scheduling.generation import Generations
 from ..scheduling.scheduler import Scheduler
 from ..text.chat import Chat, JsonObject, Message, Tool
 from ..text.checked import bad_field, check_values, convert
-from ..text.prompter import Extras, Job, Prompter
 from ..text.reader import ChoiceReader, Delta, join_choices
+from ..text.request_builder import Extras, Job, RequestBuilder
 from ..text.tokenizer import Tokenizer
 from .engine import load_engine
-from .loop import StepLoop
+from .execution.loop import StepLoop
+from .execution.runner import StepResult
 from .offline import RequestOutput, SamplingParams, engine_settings, request_output
-from .runner import StepResult
 
 Prompt = str | list[int] | JsonObject  # text, token ids, or {"prompt" or "prompt_token_ids": …}
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -56,9 +56,9 @@ class LLM:
         self._seeds = random.Random(seed)  # for the prompts that bring none
         folder = find_model(str(model), revision, weights=wanted.load_format != "dummy")
         checkpoint = Checkpoint.open(folder)
-        prompter = Prompter.of_model(checkpoint, Tokenizer.load(folder, chat_template))
+        builder = RequestBuilder.of_model(checkpoint, Tokenizer.load(folder, chat_template))
         engine = load_engine(checkpoint, wanted)
-        self._prompter = replace(prompter, context_tokens=engine.limits.context_tokens)
+        self._builder = replace(builder, context_tokens=engine.limits.context_tokens)
         self._scheduler = Scheduler(engine.limits)
         self._generations = Generations(self._scheduler)
         self._steps = StepLoop(
@@ -71,7 +71,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """With the values of the model's generation_config.json filled in."""
-        return SamplingParams(**msgspec.structs.asdict(self._prompter.defaults))
+        return SamplingParams(**msgspec.structs.asdict(self._builder.defaults))
 
     def generate(
         self,
@@ -84,7 +84,7 @@ class LLM:
         given = [_text_or_ids(prompt) for prompt in _as_batch(prompts, str | dict, int)]
         tasks = []
         for prompt, params in zip(given, self._for_each(sampling_params, len(given)), strict=True):
-            (job,) = self._prompter.completions([prompt], params, _extras(params))
+            (job,) = self._builder.completions([prompt], params, _extras(params))
             tasks.append(_Task(job, prompt if isinstance(prompt, str) else None, params))
         return self._run(tasks, use_tqdm)
 
@@ -114,9 +114,9 @@ class LLM:
                 continue_final_message=continue_final_message,
                 template_arguments=chat_template_kwargs or {},
             )
-            job = self._prompter.chat(chat, params, _extras(params))
+            job = self._builder.chat(chat, params, _extras(params))
             job = Job(job.request, replace(job.reading, thinking="over", call_format=None))
-            tasks.append(_Task(job, self._prompter.tokenizer.decode(job.request.prompt), params))
+            tasks.append(_Task(job, self._builder.tokenizer.decode(job.request.prompt), params))
         return self._run(tasks, use_tqdm)
 
     def _for_each(self, params: Params, count: int) -> list[SamplingParams]:

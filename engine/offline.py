@@ -3,12 +3,12 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ..protocol.errors import RequestError, StartupError
+from ..common.errors import RequestError, StartupError
 from ..protocol.generation import Logprobs
 from ..text.checked import convert
 from ..text.options import Count, Options, TopLogprobs
-from ..text.prompter import Job
 from ..text.reader import Delta
+from ..text.request_builder import Job
 from ..text.vocabulary import Vocabulary
 from .settings import EngineSettings
 

@@ -34,7 +34,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingBatch:
     """How to pick one token from each row of logits."""
 
     temperature: Tensor  # [rows] float32; 0 takes the best token
@@ -119,7 +119,7 @@ class Backend(ABC, Generic[Matrix]):
         """Causal attention over the last `window` tokens. Unused slots may hold anything."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         """One int32 token for each row of float32 `logits`, as `sampling.sample` defines it."""
 
     def copy_blocks(self, pool: Tensor, sources: Tensor, targets: Tensor) -> None:

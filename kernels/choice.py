@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 from .backend import Backend
 from .cpu.backend import CpuBackend
 from .cpu.library import runnable_libraries

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from . import sampling
-from .backend import Activation, Backend, Batch, Draws, Experts
+from .backend import Activation, Backend, Batch, Experts, SamplingBatch
 
 
 class PlainMatrix(NamedTuple):
@@ -103,5 +103,5 @@ class ReferenceBackend(Backend[PlainMatrix]):
             out[start:end] = attended[0].transpose(0, 1).flatten(1)
         return out
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         return sampling.sample(logits, draws)

@@ -7,12 +7,12 @@ on the device, or on any generator's state.
 import torch
 from torch import Tensor
 
-from .backend import Draws
+from .backend import SamplingBatch
 
 _LOW_32 = 0xFFFFFFFF
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, draws: SamplingBatch) -> Tensor:
     best = logits.argmax(dim=-1)
     if draws.any_random:
         greedy = draws.temperature == 0
@@ -25,7 +25,7 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
     return best.to(torch.int32)
 
 
-def _lowest_kept(scores: Tensor, draws: Draws) -> Tensor:
+def _lowest_kept(scores: Tensor, draws: SamplingBatch) -> Tensor:
     """Each row's threshold after top-k, then top-p, then min-p. Tokens that tie with it stay."""
     vocab = scores.shape[-1]
     ranked = scores.sort(dim=-1, descending=True).values

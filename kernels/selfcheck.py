@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoint.config import ExpertsConfig, ModelConfig
-from .backend import Backend, Draws, Experts
+from .backend import Backend, Experts, SamplingBatch
 from .reference import ReferenceBackend
 from .scattered import scattered_batch
 
@@ -135,7 +135,7 @@ class _Trials:
         def column(*values: float) -> Tensor:
             return torch.tensor(values, device=self._device)
 
-        draws = Draws(
+        draws = SamplingBatch(
             temperature=column(0, 0.7, 2.0),
             top_k=column(0, 0, 20).int(),
             top_p=column(1, 1, 0.5),

@@ -3,7 +3,7 @@
 import logging
 import socket
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 from .memory import KvMemory
 from .settings import TransportChoice
 from .tcp import TcpTransport

@@ -12,13 +12,13 @@ from .store import BlockStore
 class Channel(Protocol):
     """The way to one receiver."""
 
-    def offer(self, supply: "Supply") -> None: ...
+    def offer(self, pin: "PinnedPrefix") -> None: ...
 
     def close(self) -> None: ...
 
 
 @dataclass(eq=False)
-class Supply:
+class PinnedPrefix:
     """Blocks pinned for one fetch."""
 
     progress_at: float
@@ -38,96 +38,98 @@ class Supply:
 
 class Holder:
     def __init__(self, store: BlockStore, settings: FetchSettings) -> None:
-        self.supplies: dict[Supply, None] = {}
+        self.pins: dict[PinnedPrefix, None] = {}
         self._store, self._settings = store, settings
-        self._jobs: dict[str, Supply] = {}  # a job and its receiver come in either order
+        self._jobs: dict[str, PinnedPrefix] = {}  # a job and its receiver come in either order
 
-    def open(self, job: str, last_name: BlockHash, now: float) -> Supply:
+    def open(self, job: str, last_name: BlockHash, now: float) -> PinnedPrefix:
         """A prefill job will put blocks in this supply."""
-        supply = self._supply_of(job, now)
-        supply.last_name = last_name
-        self._announce(supply)
-        return supply
+        pin = self._supply_of(job, now)
+        pin.last_name = last_name
+        self._announce(pin)
+        return pin
 
     def extend(
-        self, supply: Supply, blocks: list[int], cached_tokens: int, now: float, *, final: bool
+        self, pin: PinnedPrefix, blocks: list[int], cached_tokens: int, now: float, *, final: bool
     ) -> None:
         """The job has started, and `blocks` follow those that it has already finished."""
-        if not supply.ended and (blocks or final or not supply.started):
+        if not pin.ended and (blocks or final or not pin.started):
             self._store.pool.retain(blocks)
-            supply.blocks += blocks
-            supply.started, supply.final, supply.cached_tokens = True, final, cached_tokens
-            supply.progress_at = now
-            self._announce(supply)
+            pin.blocks += blocks
+            pin.started, pin.final, pin.cached_tokens = True, final, cached_tokens
+            pin.progress_at = now
+            self._announce(pin)
 
-    def want(self, want: Want, channel: Channel, now: float) -> Supply:
+    def want(self, want: Want, channel: Channel, now: float) -> PinnedPrefix:
         if want.job is None:
-            supply = Supply(
+            pin = PinnedPrefix(
                 now, blocks=self._store.pin_prefix(want.names), started=True, final=True
             )
-            self.supplies[supply] = None
+            self.pins[pin] = None
         else:
-            supply = self._supply_of(want.job, now)
-            if supply.channel is not None:  # a job has one receiver
+            pin = self._supply_of(want.job, now)
+            if pin.channel is not None:  # a job has one receiver
                 channel.close()
-                return Supply(now, ended=True)
-            supply.wanted_name = want.names[-1] if want.names else b""
-        supply.channel = channel
-        self._announce(supply)
-        return supply
+                return PinnedPrefix(now, ended=True)
+            pin.wanted_name = want.names[-1] if want.names else b""
+        pin.channel = channel
+        self._announce(pin)
+        return pin
 
-    def begin_write(self, supply: Supply, start: int, count: int, now: float) -> list[int] | None:
+    def begin_write(
+        self, pin: PinnedPrefix, start: int, count: int, now: float
+    ) -> list[int] | None:
         """The blocks to write, or None if they are not on offer."""
-        if supply.ended or supply.writing or not 0 < count <= len(supply.blocks) - start:
+        if pin.ended or pin.writing or not 0 < count <= len(pin.blocks) - start:
             return None
-        supply.writing, supply.progress_at = supply.blocks[start : start + count], now
-        return supply.writing
+        pin.writing, pin.progress_at = pin.blocks[start : start + count], now
+        return pin.writing
 
-    def end_write(self, supply: Supply, now: float) -> bool:
+    def end_write(self, pin: PinnedPrefix, now: float) -> bool:
         """Whether the blocks stayed pinned throughout. If not, the receiver must not keep them."""
-        if supply.writing:
-            supply.sent = supply.blocks.index(supply.writing[-1]) + 1
-        supply.writing, supply.progress_at = [], now
-        return not supply.ended
+        if pin.writing:
+            pin.sent = pin.blocks.index(pin.writing[-1]) + 1
+        pin.writing, pin.progress_at = [], now
+        return not pin.ended
 
-    def end(self, supply: Supply) -> None:
-        if supply.ended:
+    def end(self, pin: PinnedPrefix) -> None:
+        if pin.ended:
             return
-        supply.ended = True
-        del self.supplies[supply]
-        if supply.job is not None:
-            del self._jobs[supply.job]
-        self._store.unpin(supply.blocks, [] if supply.keeps else supply.blocks[: supply.sent])
-        if supply.channel:
-            supply.channel.close()
+        pin.ended = True
+        del self.pins[pin]
+        if pin.job is not None:
+            del self._jobs[pin.job]
+        self._store.unpin(pin.blocks, [] if pin.keeps else pin.blocks[: pin.sent])
+        if pin.channel:
+            pin.channel.close()
 
     def cancel(self, job: str) -> None:
-        if supply := self._jobs.get(job):
-            self.end(supply)
+        if pin := self._jobs.get(job):
+            self.end(pin)
 
     def tick(self, now: float, *, starved: bool) -> None:
         """End the leases that have run out, and show the other receivers that we are alive."""
         settings = self._settings
-        for supply in list(self.supplies):
+        for pin in list(self.pins):
             # A job that is queued or computing waits on this node, not on its receiver.
-            leased = supply.final or supply.writing or supply.last_name is None
-            revocable = starved and supply.final and not supply.writing
+            leased = pin.final or pin.writing or pin.last_name is None
+            revocable = starved and pin.final and not pin.writing
             lease_s = settings.starved_lease_s if revocable else settings.lease_s
-            if leased and now - supply.progress_at > lease_s:
-                self.end(supply)
+            if leased and now - pin.progress_at > lease_s:
+                self.end(pin)
             else:
-                self._announce(supply)
+                self._announce(pin)
 
-    def _supply_of(self, job: str, now: float) -> Supply:
+    def _supply_of(self, job: str, now: float) -> PinnedPrefix:
         if job not in self._jobs:
-            self._jobs[job] = Supply(now, job)
-            self.supplies[self._jobs[job]] = None
+            self._jobs[job] = PinnedPrefix(now, job)
+            self.pins[self._jobs[job]] = None
         return self._jobs[job]
 
-    def _announce(self, supply: Supply) -> None:
-        if supply.channel is None or (supply.job is not None and supply.last_name is None):
+    def _announce(self, pin: PinnedPrefix) -> None:
+        if pin.channel is None or (pin.job is not None and pin.last_name is None):
             return
-        if supply.wanted_name == supply.last_name:
-            supply.channel.offer(supply)
+        if pin.wanted_name == pin.last_name:
+            pin.channel.offer(pin)
         else:
-            self.end(supply)
+            self.end(pin)

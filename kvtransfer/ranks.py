@@ -12,8 +12,8 @@ from typing import TypeVar
 import msgspec
 from torch import Tensor
 
-from ..engine.shard import Shard
-from ..protocol.errors import ProtocolError
+from ..common.errors import ProtocolError
+from ..layers.sharding import Shard
 from ..protocol.ranks import Copy, Expect, Forget, KvCall, Write
 from ..protocol.transfer import Destination
 from .memory import KvMemory

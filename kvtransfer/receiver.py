@@ -116,7 +116,7 @@ class Receiver:
             self.pulls.append((tokens, now - fetch.pulled_at))
             sequence.transfer_s = now - fetch.pulled_at
             end = min(sequence.computed + tokens, sequence.reusable)
-            self._scheduler.tables.fill(sequence, end, "fetched")
+            self._scheduler.cache.fill(sequence, end, "fetched")
             hit = end
             if fetch.handoff:
                 hit = min(end, fetch.offer.cached_tokens if fetch.offer else 0)

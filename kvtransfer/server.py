@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..common.errors import ProtocolError
 from ..protocol.connection import Connection
-from ..protocol.errors import ProtocolError
 from ..protocol.transfer import Offer, Pull, Settle, Want, Written
-from .holder import Holder, Supply
+from .holder import Holder, PinnedPrefix
 from .store import BlockStore
 from .transport import LocalTransport, Transport
 
@@ -19,17 +19,15 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Caller:
     connection: Connection
-    transports: Callable[[Supply], list[str]]
+    transports: Callable[[PinnedPrefix], list[str]]
     ranks: int
     write: asyncio.Task[None] | None = None
     revocable: bool = False
 
-    def offer(self, supply: Supply) -> None:
-        blocks, transports = len(supply.blocks), tuple(self.transports(supply))
+    def offer(self, pin: PinnedPrefix) -> None:
+        blocks, transports = len(pin.blocks), tuple(self.transports(pin))
         self.connection.send(
-            Offer(
-                blocks, supply.started, supply.final, supply.cached_tokens, transports, self.ranks
-            )
+            Offer(blocks, pin.started, pin.final, pin.cached_tokens, transports, self.ranks)
         )
 
     def close(self) -> None:
@@ -53,7 +51,9 @@ class FetchServer:
         self._holder, self._store = holder, store
         self._transports = {transport.name: transport for transport in transports}
         self._boot_id, self._fingerprint, self._on_change = boot_id, fingerprint, on_change
-        self._fetches: dict[str, tuple[Supply, _Caller]] = {}  # until no write can come of them
+        self._fetches: dict[
+            str, tuple[PinnedPrefix, _Caller]
+        ] = {}  # until no write can come of them
 
     async def serve(self, connection: Connection, want: Want) -> None:
         if want.fingerprint != self._fingerprint:
@@ -63,19 +63,19 @@ class FetchServer:
         clock = asyncio.get_running_loop().time
         own = want.fetch_id.startswith(self._boot_id)
         ranks = self._transports["tcp"].ranks
-        caller = _Caller(connection, lambda supply: self._usable(supply, own), ranks)
-        supply = self._holder.want(want, caller, clock())
-        self._fetches[want.fetch_id] = supply, caller
+        caller = _Caller(connection, lambda pin: self._usable(pin, own), ranks)
+        pin = self._holder.want(want, caller, clock())
+        self._fetches[want.fetch_id] = pin, caller
         try:
             while True:
                 pull: Pull = await connection.receive(Pull)
                 name, count = pull.destination.transport, len(pull.destination.blocks)
-                if name not in self._usable(supply, own):
+                if name not in self._usable(pin, own):
                     raise ProtocolError(f"transport {name!r} was not offered")
-                if (blocks := self._holder.begin_write(supply, pull.start, count, clock())) is None:
+                if (blocks := self._holder.begin_write(pin, pull.start, count, clock())) is None:
                     return
                 caller.revocable = self._transports[name].revocable
-                caller.write = asyncio.create_task(self._write(supply, blocks, pull, connection))
+                caller.write = asyncio.create_task(self._write(pin, blocks, pull, connection))
         finally:
             await self._finish(want.fetch_id)
 
@@ -83,15 +83,15 @@ class FetchServer:
         await self._finish(settle.fetch_id)
         connection.send(Written(intact=False))
 
-    def _usable(self, supply: Supply, own: bool) -> list[str]:
+    def _usable(self, pin: PinnedPrefix, own: bool) -> list[str]:
         if own:
             return [LocalTransport.name, "tcp"]
-        if supply.job is None and any(map(self._store.in_tier, supply.blocks)):
+        if pin.job is None and any(map(self._store.in_tier, pin.blocks)):
             return ["tcp"]  # only the pool is registered with NIXL
         return [name for name in self._transports if name != LocalTransport.name]
 
     async def _write(
-        self, supply: Supply, blocks: list[int], pull: Pull, connection: Connection
+        self, pin: PinnedPrefix, blocks: list[int], pull: Pull, connection: Connection
     ) -> None:
         name, arrived = pull.destination.transport, True
         try:
@@ -100,14 +100,14 @@ class FetchServer:
         except OSError as error:
             log.warning("sending KV to %s by %s failed: %s", connection.peer_host, name, error)
             arrived = False
-        pinned = self._holder.end_write(supply, asyncio.get_running_loop().time())
+        pinned = self._holder.end_write(pin, asyncio.get_running_loop().time())
         connection.send(Written(intact=arrived and pinned))
 
     async def _finish(self, fetch_id: str) -> None:
         if fetch_id not in self._fetches:
             return
-        supply, caller = self._fetches[fetch_id]
-        self._holder.end(supply)
+        pin, caller = self._fetches[fetch_id]
+        self._holder.end(pin)
         self._on_change()
         if caller.write:
             await asyncio.wait([caller.write])

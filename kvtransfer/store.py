@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from ..cache.pool import BlockPool
 from ..protocol.hashing import BlockHash
-from ..scheduling.pool import BlockPool
 
 _SCANNED_PER_CALL = 1024  # blocks, on average: the node's event loop looks after every step
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import msgspec
 from xxhash import xxh3_64
 
+from ..common.errors import ProtocolError
+from ..common.sockets import bound_address
 from ..protocol.connection import HANDSHAKE_TIMEOUT_S
-from ..protocol.errors import ProtocolError
-from ..protocol.listening import bound_address
 from ..protocol.transfer import Destination
 from .memory import KvMemory
 from .transport import Transport

@@ -50,7 +50,7 @@ class NodeCore:
 
     @property
     def idle(self) -> bool:
-        return not (self.decode.generations.active or self.prefill.jobs or self.holder.supplies)
+        return not (self.decode.generations.active or self.prefill.jobs or self.holder.pins)
 
     def handle(self, message: ToNode, now: float) -> None:
         if isinstance(message, Cancel):

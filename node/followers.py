@@ -20,12 +20,12 @@ from ..protocol.generation import Sampling
 from ..protocol.messages import Message
 from ..protocol.ranks import KvCall
 from ..protocol.transfer import Destination
-from ..scheduling.step import Chunk, Draw, Step
+from ..scheduling.step import Chunk, SampleRequest, Step
 
 if TYPE_CHECKING:
     from ..kvtransfer.ranks import Rank
 
-_ANY_DRAW = Draw(Sampling(max_tokens=1, seed=0, temperature=0), choice=0, position=0)
+_ANY_DRAW = SampleRequest(Sampling(max_tokens=1, seed=0, temperature=0), choice=0, position=0)
 
 
 class Ready(Message, frozen=True, tag="Ready"):
@@ -37,12 +37,12 @@ class Run(Message, frozen=True, tag="Run"):
     step: Step
 
 
-class Ask(Message, frozen=True, tag="Ask"):
+class RankCall(Message, frozen=True, tag="Ask"):
     id: int
     call: KvCall | None  # None calls it off
 
 
-class Answer(Message, frozen=True, tag="Answer"):
+class RankAnswer(Message, frozen=True, tag="Answer"):
     id: int
     result: Destination | None = None
     error: str | None = None
@@ -58,16 +58,16 @@ class Follower:
     def __init__(self, rank: int, link: Connection) -> None:
         self.ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
         self._rank, self._link, self._ids = rank, link, count()
-        self._answers: dict[int, asyncio.Future[Answer]] = {}
+        self._answers: dict[int, asyncio.Future[RankAnswer]] = {}
 
     async def listen(self) -> None:
         """Until the link closes, which ends the follower too."""
         with suppress(OSError):
             while True:
-                match message := await self._link.receive(Ready | Answer):
+                match message := await self._link.receive(Ready | RankAnswer):
                     case Ready():
                         self.ready.set_result(message)
-                    case Answer(id) if id in self._answers and not self._answers[id].done():
+                    case RankAnswer(id) if id in self._answers and not self._answers[id].done():
                         self._answers[id].set_result(message)
         self._link.close()
 
@@ -77,11 +77,11 @@ class Follower:
     async def __call__(self, call: KvCall) -> Destination | None:
         id = next(self._ids)
         self._answers[id] = asyncio.get_running_loop().create_future()
-        self._link.send(Ask(id, call))
+        self._link.send(RankCall(id, call))
         try:
             answer = await self._answers[id]
         except asyncio.CancelledError:
-            self._link.send(Ask(id, None))
+            self._link.send(RankCall(id, None))
             raise
         finally:
             del self._answers[id]
@@ -101,9 +101,9 @@ async def follow(link: Connection, launch: Callable[[Step], Future[Any]], own: "
 
     async def answer(id: int, call: KvCall) -> None:
         try:
-            link.send(Answer(id, await own(call)))
+            link.send(RankAnswer(id, await own(call)))
         except OSError as error:
-            link.send(Answer(id, error=str(error)))
+            link.send(RankAnswer(id, error=str(error)))
         calls.pop(id, None)
 
     async def finish(step: Future[Any]) -> None:
@@ -112,12 +112,12 @@ async def follow(link: Connection, launch: Callable[[Step], Future[Any]], own: "
     try:
         async with asyncio.TaskGroup() as tasks:
             while True:
-                match await link.receive(Run | Ask):
+                match await link.receive(Run | RankCall):
                     case Run(step):
                         tasks.create_task(finish(launch(step)))
-                    case Ask(id, call) if call:
+                    case RankCall(id, call) if call:
                         calls[id] = tasks.create_task(answer(id, call))
-                    case Ask(id) if id in calls:
+                    case RankCall(id) if id in calls:
                         calls.pop(id).cancel()
     except* OSError:
         pass

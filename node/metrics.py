@@ -7,7 +7,7 @@ from prometheus_client import Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..protocol.metrics import LATENCY_BUCKETS_S
+from ..common.metrics import LATENCY_BUCKETS_S
 from ..scheduling.sequence import State
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class NodeMetrics(Collector):
 
     def _requests(self) -> Iterator[Metric]:
         core = self._node.core
-        totals, counts = core.decode.totals, core.scheduler.tables.counts
+        totals, counts = core.decode.totals, core.scheduler.cache.counts
         generations = core.decode.generations.active.values()
         running = sum(
             any(sequence.state is State.RUNNING for sequence in generation.sequences.values())

@@ -7,15 +7,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..cluster.journal import Journal
+from ..common.errors import ProtocolError
+from ..common.sockets import local_host
 from ..engine.engine import Engine
-from ..engine.loop import StepLoop
+from ..engine.execution.loop import StepLoop
 from ..kvtransfer.client import FetchClient
 from ..kvtransfer.server import FetchServer
 from ..kvtransfer.settings import FetchSettings
 from ..protocol.cluster import FEATURES, NodeInfo, Rates
 from ..protocol.connection import HANDSHAKE_TIMEOUT_S, Connection
-from ..protocol.errors import ProtocolError
-from ..protocol.listening import local_host
 from ..protocol.messages import Address, Generate, ToNode, Watch
 from ..protocol.transfer import Settle, Want
 from .core import NodeCore

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
+from ..common.errors import StartupError
 from ..engine.engine import Engine
-from ..engine.memory import allocate_pool
+from ..engine.execution.memory import allocate_pool
 from ..kvtransfer.choice import open_transports
 from ..kvtransfer.ranks import OwnRank, Ranks, RankTransport, memory_by_head
 from ..kvtransfer.transport import LocalTransport, Transport
-from ..protocol.errors import StartupError
 from .followers import Follower
 from .settings import NodeSettings
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..kvtransfer.holder import Holder, Supply
+from ..kvtransfer.holder import Holder, PinnedPrefix
 from ..kvtransfer.receiver import Receiver
 from ..protocol.hashing import prefix_names, root_hash
 from ..protocol.messages import Prefill, Source
@@ -13,7 +13,7 @@ from ..scheduling.sequence import Sequence, State
 @dataclass
 class Job:
     sequence: Sequence
-    supply: Supply
+    pin: PinnedPrefix
 
 
 class PrefillRole:
@@ -25,14 +25,14 @@ class PrefillRole:
     def submit(self, job: Prefill, source: Source | None, now: float, *, has_room: bool) -> None:
         root, size = root_hash(job.cache_salt, job.adapter), self._block_size
         names = prefix_names(root, job.tokens, size)
-        supply = self._holder.open(job.key, names[-1], now)
-        supply.keeps = job.keeps
+        pin = self._holder.open(job.key, names[-1], now)
+        pin.keeps = job.keeps
         if not has_room or len(job.tokens) >= self._scheduler.settings.context_tokens:
-            self._holder.extend(supply, [], 0, now, final=True)  # the decode node will compute it
+            self._holder.extend(pin, [], 0, now, final=True)  # the decode node will compute it
             return
         sequence = Sequence(job.tokens, len(job.tokens), root, job.priority, job.adapter)
         sequence.inherit_hashes(names[: len(job.tokens) // size])
-        self.jobs[job.key] = Job(sequence, supply)
+        self.jobs[job.key] = Job(sequence, pin)
         self._receiver.schedule(sequence, source, now)
 
     def cancel(self, key: str) -> None:
@@ -43,14 +43,14 @@ class PrefillRole:
     def update(self, now: float) -> None:
         """Offer the blocks that have been finished since the last call."""
         for key, job in list(self.jobs.items()):
-            sequence, supply = job.sequence, job.supply
+            sequence, pin = job.sequence, job.pin
             done = sequence.computed == len(sequence.tokens)
             # Rather than keep a receiver waiting on a second try, let it compute the rest.
-            over = done or sequence.preemptions > 0 or supply.ended
+            over = done or sequence.preemptions > 0 or pin.ended
             if over or sequence.state in (State.LOADING, State.RUNNING):
                 ready = len(sequence.blocks) if done else sequence.computed // self._block_size
-                blocks = sequence.blocks[len(supply.blocks) : ready]
-                self._holder.extend(supply, blocks, sequence.cached_tokens, now, final=over)
+                blocks = sequence.blocks[len(pin.blocks) : ready]
+                self._holder.extend(pin, blocks, sequence.cached_tokens, now, final=over)
             if over:
                 self._scheduler.remove(sequence)
                 del self.jobs[key]

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from .errors import ProtocolError
+from ..common.errors import ProtocolError
 from .messages import Address, Message
 
 VERSION = 1

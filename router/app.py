@@ -10,19 +10,19 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from ..checkpoint.config import Checkpoint
-from ..protocol.errors import RequestError, StartupError
+from ..checkpoint.checkpoint import Checkpoint
+from ..common.errors import RequestError, StartupError
 from ..text.chat import JsonObject
-from ..text.prompter import Prompter
+from ..text.request_builder import RequestBuilder
 from ..text.tokenizer import Tokenizer
 from .api import anthropic, chat, completions, responses, tokens
 from .api.body import MAX_BODY_BYTES, parse_body, read_body
 from .api.dialect import Context, Endpoint, ErrorShape, Reply, error_response, json_response
 from .api.exchange import Exchange
 from .api.gate import Gate, request_counter
-from .api.lane import Lane
 from .api.openai import openai_error
 from .api.schema import describe_endpoints
+from .api.workers import WorkerPool
 from .contract import Caller, Fleet
 
 ENDPOINTS = [
@@ -65,7 +65,7 @@ def create_app(
     registry: CollectorRegistry,
 ) -> FastAPI:
     app = FastAPI(title="batonkv", redoc_url=None)
-    front = _Front(settings, Prompter.of_model(checkpoint, tokenizer), fleet)
+    front = _Front(settings, RequestBuilder.of_model(checkpoint, tokenizer), fleet)
     for endpoint in ENDPOINTS:
         app.post(endpoint.path, summary=endpoint.summary)(front.handler(endpoint))
     describe_endpoints(app, ENDPOINTS, needs_key=bool(settings.api_key))
@@ -94,14 +94,14 @@ def create_app(
 class _Front:
     """Takes a posted body to its reply."""
 
-    def __init__(self, settings: ApiSettings, prompter: Prompter, fleet: Fleet) -> None:
+    def __init__(self, settings: ApiSettings, builder: RequestBuilder, fleet: Fleet) -> None:
         self._settings = settings
-        self._prompter = prompter
+        self._builder = builder
         self._fleet = fleet
-        # Two lanes, so that a short request does not queue behind the tokenising of long ones.
+        # Two pools, so that a short request does not queue behind the tokenising of long ones.
         max_bytes = _LARGEST_BODIES_QUEUED * settings.max_body_bytes
-        self._small_lane = Lane("prepare", 4, max_bytes)
-        self._large_lane = Lane("prepare-large", 2, max_bytes)
+        self._small_workers = WorkerPool("prepare", 4, max_bytes)
+        self._large_workers = WorkerPool("prepare-large", 2, max_bytes)
 
     def handler(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
@@ -113,14 +113,14 @@ class _Front:
             def prepare() -> Reply | Response:
                 body = parse_body(data, endpoint.body)
                 model = _served_name(body.model, list(models))
-                prompter = replace(
-                    self._prompter, context_tokens=context_tokens, adapter=models[model]
+                builder = replace(
+                    self._builder, context_tokens=context_tokens, adapter=models[model]
                 )
-                answer = endpoint.prepare(body, Context(prompter, model, request_id))
+                answer = endpoint.prepare(body, Context(builder, model, request_id))
                 return answer if isinstance(answer, Reply) else json_response(answer)
 
-            lane = self._large_lane if len(data) > _LARGE_BODY_BYTES else self._small_lane
-            reply = await lane.run(prepare, max(len(data), _LARGE_BODY_BYTES))
+            workers = self._large_workers if len(data) > _LARGE_BODY_BYTES else self._small_workers
+            reply = await workers.run(prepare, max(len(data), _LARGE_BODY_BYTES))
             if isinstance(reply, Response):
                 return reply
             trace = _TRACEPARENT.fullmatch(request.headers.get("traceparent", ""))

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import count
 
-from ..protocol.errors import RequestError
+from ..common.errors import RequestError
 from ..protocol.generation import Request
 from ..protocol.messages import Generate, Prefill, Source
-from .placement import Ask, Placement, Work
+from .placement import Placement, PlacementQuery, PromptPlan
 from .view import Claim, NodeView
 
 _placements = count(1)
@@ -58,16 +58,20 @@ def known_tokens(request: Request, outputs: dict[int, list[int]] | None) -> list
 
 
 def commit(
-    key: str, request: Request, outputs: dict[int, list[int]] | None, ask: Ask, placement: Placement
+    key: str,
+    request: Request,
+    outputs: dict[int, list[int]] | None,
+    query: PlacementQuery,
+    placement: Placement,
 ) -> tuple[Generate, Prefill | None]:
     """Count the placement against its nodes at once, and return what to send them."""
     decode, prefill = placement.decode, placement.prefill
     if prefill is None:
-        _claim(decode, ask, ask.choices, ask.tokens - decode.reused_tokens)
+        _claim(decode, query, query.choices, query.tokens - decode.reused_tokens)
         return Generate(key, request, _source(decode), outputs), None
     tokens = known_tokens(request, outputs)[:-1]
-    _claim(decode, ask, ask.choices, 1)
-    _claim(prefill, ask, 0, ask.tokens - prefill.reused_tokens)
+    _claim(decode, query, query.choices, 1)
+    _claim(prefill, query, 0, query.tokens - prefill.reused_tokens)
     keeps = placement.prefill_keeps
     job = Prefill(
         key, tokens, request.priority, request.cache_salt, _source(prefill), request.adapter, keeps
@@ -76,11 +80,11 @@ def commit(
     return Generate(key, request, source, outputs), job
 
 
-def _claim(work: Work, ask: Ask, sequences: int, tokens: int) -> None:
+def _claim(work: PromptPlan, query: PlacementQuery, sequences: int, tokens: int) -> None:
     node = work.node
-    node.claim(Claim(sequences, tokens, -(-ask.tokens // node.info.fingerprint.block_size)))
+    node.claim(Claim(sequences, tokens, -(-query.tokens // node.info.fingerprint.block_size)))
     node.chosen_at = next(_placements)
 
 
-def _source(work: Work) -> Source | None:
+def _source(work: PromptPlan) -> Source | None:
     return Source(work.holder.address, work.reused_tokens) if work.holder else None

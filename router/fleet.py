@@ -10,15 +10,15 @@ from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
 from ..cluster.index import Probes
+from ..common.errors import prompt_too_long
 from ..protocol.cluster import Role
-from ..protocol.errors import prompt_too_long
 from ..protocol.generation import Request
 from ..protocol.hashing import chain_hashes, root_hash
 from .contract import Caller
 from .dispatch import Candidates, candidates, known_tokens
-from .members import Members
+from .links import NodeLinks
 from .metrics import RouterMetrics
-from .placement import Ask, Placement, TypicalOutput, place
+from .placement import Placement, PlacementQuery, TypicalOutput, place
 from .run import LiveRun
 from .settings import FleetSettings
 from .view import NodeView
@@ -34,7 +34,7 @@ class LiveFleet:
         self, settings: FleetSettings, registry: CollectorRegistry, redis: "RedisIndex | None"
     ) -> None:
         self.settings, self._redis = settings, redis
-        self.members = Members(settings, holdings=redis is None)
+        self.nodes = NodeLinks(settings, holdings=redis is None)
         self.metrics = RouterMetrics(settings.model_name, registry)
         for role, gauge in self.metrics.nodes.items():
             gauge.set_function(partial(self._count, role))
@@ -45,22 +45,22 @@ class LiveFleet:
 
     @property
     def ready(self) -> bool:
-        members = self.members
-        if not self._started and members.first_link_at is not None:
-            waited_s = asyncio.get_running_loop().time() - members.first_link_at
-            complete = len(members.links) >= len(members.urls)
+        nodes = self.nodes
+        if not self._started and nodes.first_link_at is not None:
+            waited_s = asyncio.get_running_loop().time() - nodes.first_link_at
+            complete = len(nodes.links) >= len(nodes.urls)
             self._started = complete or waited_s > self.settings.startup_wait_s
-        return self._started and not self.leaving and any(not v.leaving for v in members.links)
+        return self._started and not self.leaving and any(not v.leaving for v in nodes.links)
 
     @property
     def context_tokens(self) -> int:
         limit = self.settings.max_model_len
-        covering = max((view.info.context_tokens for view in self.members.links), default=limit)
-        return min(self.members.decode_context or covering, limit)
+        covering = max((view.info.context_tokens for view in self.nodes.links), default=limit)
+        return min(self.nodes.decode_context or covering, limit)
 
     @property
     def adapters(self) -> dict[str, str]:
-        for view in self.members.links:  # a name outlasts its nodes, so that requests can wait
+        for view in self.nodes.links:  # a name outlasts its nodes, so that requests can wait
             self._heard_of |= view.info.adapters
         return self._heard_of | self.settings.adapters
 
@@ -84,30 +84,30 @@ class LiveFleet:
         *,
         shunned: Collection[NodeView] = (),
         last: NodeView | None = None,
-    ) -> tuple[Ask, Placement] | None:
+    ) -> tuple[PlacementQuery, Placement] | None:
         """Where a request should go now, or None if no node can take it. It left `last`."""
         while True:
-            nodes = [view for view in self.members.links if view not in shunned]
+            nodes = [view for view in self.nodes.links if view not in shunned]
             groups = self._groups(request, outputs, nodes, last)
             lookups = [await self._lookup(request, outputs, group, last) for group in groups]
             # Redis took a moment. Placing must be one act with committing, on live nodes only.
-            if all(view in self.members.links for view in nodes):
+            if all(view in self.nodes.links for view in nodes):
                 break
         options = [
-            (ask, place(ask, g.generators, g.prefillers, g.holders, self.settings.disaggregate))
-            for ask, g in zip(lookups, groups, strict=True)
+            (query, place(query, g.generators, g.prefillers, g.holders, self.settings.disaggregate))
+            for query, g in zip(lookups, groups, strict=True)
         ]
         return min(options, key=lambda option: option[1].seconds, default=None)
 
     def describe(self) -> dict[str, Any]:
         index = "memory" if self._redis is None else "redis" if self._redis.up else "redis (down)"
-        nodes = sorted(self.members.links, key=lambda view: view.url)
+        nodes = sorted(self.nodes.links, key=lambda view: view.url)
         return {
             "model": self.settings.model_name,
             "disaggregate": self.settings.disaggregate,
             "index": index,
             "nodes": [self._describe(view) for view in nodes],
-            "unavailable": dict(self.members.problems),
+            "unavailable": dict(self.nodes.problems),
         }
 
     def _describe(self, view: NodeView) -> dict[str, Any]:
@@ -117,11 +117,11 @@ class LiveFleet:
             **msgspec.to_builtins(view.load),
             "leaving": view.leaving,
             "kv_usage": view.load.active_blocks / view.info.num_blocks,
-            "requests": len(self.members.links[view].listeners),
+            "requests": len(self.nodes.links[view].listeners),
         }
 
     def _count(self, role: Role) -> int:
-        return sum(view.info.role == role and not view.leaving for view in self.members.links)
+        return sum(view.info.role == role and not view.leaving for view in self.nodes.links)
 
     def _groups(
         self,
@@ -149,7 +149,7 @@ class LiveFleet:
         outputs: dict[int, list[int]] | None,
         group: Candidates,
         last: NodeView | None,
-    ) -> Ask:
+    ) -> PlacementQuery:
         tokens, first = known_tokens(request, outputs), group.holders[0]
         size = first.info.fingerprint.block_size
         choice_matters = len(group.holders) > 1
@@ -160,12 +160,14 @@ class LiveFleet:
         if self._redis and probes.keys:
             held = await self._redis.lookup(probes, first.fingerprint, boot_ids)
             # While Redis is down, nodes tell this router directly.
-            self.members.watch_holdings(not self._redis.up)
+            self.nodes.watch_holdings(not self._redis.up)
         if held is None:
-            held = self.members.index.lookup(probes, boot_ids)
+            held = self.nodes.index.lookup(probes, boot_ids)
         if last in group.holders and outputs and any(outputs.values()):
             held[last.boot_id] = len(names) * size  # more than any index has heard of yet
         output = min(request.sampling.max_tokens, self.typical_output.tokens)
         choices = len(outputs or range(request.sampling.n))
         reuses_kv = request.sampling.prompt_logprobs is None or len(tokens) > len(request.prompt)
-        return Ask(len(tokens), choices, output, probes, held if reuses_kv else {}, reuses_kv)
+        return PlacementQuery(
+            len(tokens), choices, output, probes, held if reuses_kv else {}, reuses_kv
+        )

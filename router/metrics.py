@@ -9,9 +9,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from ..common.metrics import LATENCY_BUCKETS_S
 from ..protocol.cluster import Role
-from ..protocol.metrics import LATENCY_BUCKETS_S
-from .members import Loss
+from .links import Loss
 from .placement import Reason
 
 

@@ -17,7 +17,7 @@ Reason = Literal["computed", "cached", "fetched", "prefilled", "covering"]
 
 
 @dataclass(frozen=True)
-class Ask:
+class PlacementQuery:
     tokens: int  # known so far
     choices: int
     output_tokens: float  # expected, for each choice
@@ -35,7 +35,7 @@ class TypicalOutput:
         self.tokens += (tokens - self.tokens) / 50
 
 
-class Work(Struct, frozen=True):
+class PromptPlan(Struct, frozen=True):
     """How one node would come by a prompt's KV."""
 
     node: NodeView
@@ -48,8 +48,8 @@ class Work(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Placement:
-    decode: Work
-    prefill: Work | None
+    decode: PromptPlan
+    prefill: PromptPlan | None
     seconds: float
     prefill_keeps: bool = False  # after the hand-off, its copy stays cached and the other goes
 
@@ -65,39 +65,39 @@ class Placement:
 
 
 def place(
-    ask: Ask,
+    query: PlacementQuery,
     generators: Sequence[NodeView],
     prefillers: Sequence[NodeView],
     holders: Sequence[NodeView],
     disaggregate: Disaggregation,
 ) -> Placement:
     """All the nodes have one fingerprint. Between equals, the one longest unchosen wins."""
-    holder = max(holders, key=lambda n: (ask.held.get(n.boot_id, 0), -n.load.queued_tokens))
+    holder = max(holders, key=lambda n: (query.held.get(n.boot_id, 0), -n.load.queued_tokens))
     prefill, prefill_s = None, 0.0
-    if prefillers and ask.reuses_kv and ask.tokens > 1 and disaggregate != "never":
-        works = [_work(ask, node, holder) for node in prefillers]
+    if prefillers and query.reuses_kv and query.tokens > 1 and disaggregate != "never":
+        works = [_work(query, node, holder) for node in prefillers]
         prefill, prefill_s = _best_prefill(works, holders)
 
-    best: tuple[float, int, Work, Work | None] | None = None
+    best: tuple[float, int, PromptPlan, PromptPlan | None] | None = None
     for node in generators:
-        work, load = _work(ask, node, holder), node.load
+        work, load = _work(query, node, holder), node.load
         # Its streams stall while it computes, and so would the next to start.
         prompt_s, helper = work.fetch_s + work.compute_s * (load.sequences + 2), None
         if prefill:
             # Blocks ship while later ones are computed.
-            ship_s = (ask.tokens - work.local_tokens) / load.rates.fetch_tokens_per_s
+            ship_s = (query.tokens - work.local_tokens) / load.rates.fetch_tokens_per_s
             handoff_s = max(prefill_s, ship_s)
             stalls = work.compute_s > load.rates.decode_step_s
             if disaggregate == "always" or (stalls and handoff_s < prompt_s):
                 prompt_s, helper = handoff_s, prefill
         if best and prompt_s > best[0]:
             continue  # most nodes of a large fleet are out by now
-        seconds = _queue_s(node) + prompt_s + _generating_s(ask, node)
+        seconds = _queue_s(node) + prompt_s + _generating_s(query, node)
         if best is None or (seconds, node.chosen_at) < best[:2]:
             best = seconds, node.chosen_at, work, helper
     assert best
     seconds, _, decode, prefill = best
-    return Placement(decode, prefill, seconds, bool(prefill and _keeps(ask, prefill, holders)))
+    return Placement(decode, prefill, seconds, bool(prefill and _keeps(query, prefill, holders)))
 
 
 def overbooking(node: NodeView, tokens: int, choices: int) -> float:
@@ -108,7 +108,7 @@ def overbooking(node: NodeView, tokens: int, choices: int) -> float:
     return max(blocks / info.num_blocks - 1, seats / info.max_num_seqs - 1, 0)
 
 
-def _best_prefill(works: list[Work], fleet: Sequence[NodeView]) -> tuple[Work, float]:
+def _best_prefill(works: list[PromptPlan], fleet: Sequence[NodeView]) -> tuple[PromptPlan, float]:
     """A node that is passed over round after round is forgiven its fetch and a step.
 
     Under light load, a hot prefix's first holders would otherwise get every prompt for ever, and
@@ -117,7 +117,7 @@ def _best_prefill(works: list[Work], fleet: Sequence[NodeView]) -> tuple[Work, f
     most = max(work.reused_tokens for work in works)
     latest = max(node.chosen_at for node in fleet)
 
-    def rank(work: Work) -> tuple[float, int]:
+    def rank(work: PromptPlan) -> tuple[float, int]:
         node = work.node
         seconds = _queue_s(node) + work.fetch_s + work.compute_s
         if work.reused_tokens == most:
@@ -129,37 +129,41 @@ def _best_prefill(works: list[Work], fleet: Sequence[NodeView]) -> tuple[Work, f
     return best, rank(best)[0]
 
 
-def _keeps(ask: Ask, prefill: Work, holders: Sequence[NodeView]) -> bool:
+def _keeps(query: PlacementQuery, prefill: PromptPlan, holders: Sequence[NodeView]) -> bool:
     """Each role caches prompts in proportion to its memory, so that all of it is one cache."""
     # Only the decode node has the reply's KV, so it keeps whatever is mostly reply.
-    if not ask.probes.keys or ask.tokens - prefill.reused_tokens <= ask.output_tokens:
+    if not query.probes.keys or query.tokens - prefill.reused_tokens <= query.output_tokens:
         return False
     prefill_blocks = sum(node.info.num_blocks for node in holders if node.info.role == "prefill")
-    lot = int.from_bytes(ask.probes.keys[-1]) / (1 << 8 * KEY_BYTES)  # every router draws the same
+    lot = int.from_bytes(query.probes.keys[-1]) / (
+        1 << 8 * KEY_BYTES
+    )  # every router draws the same
     return lot * sum(node.info.num_blocks for node in holders) < prefill_blocks
 
 
-def _work(ask: Ask, node: NodeView, holder: NodeView) -> Work:
+def _work(query: PlacementQuery, node: NodeView, holder: NodeView) -> PromptPlan:
     rates = node.load.rates
-    local = ask.probes.tokens_in(node.promised, ask.held.get(node.boot_id, 0))
-    remote = ask.held.get(holder.boot_id, 0)
+    local = query.probes.tokens_in(node.promised, query.held.get(node.boot_id, 0))
+    remote = query.held.get(holder.boot_id, 0)
     if remote > local:
         # Even the shortest fetch misses a step.
         fetch_s = (remote - local) / rates.fetch_tokens_per_s + rates.decode_step_s
         if fetch_s < (remote - local) / rates.compute_tokens_per_s:
-            compute_s = (ask.tokens - remote) / rates.compute_tokens_per_s
-            return Work(node, local, holder, remote, fetch_s, compute_s)
-    return Work(node, local, None, local, 0.0, (ask.tokens - local) / rates.compute_tokens_per_s)
+            compute_s = (query.tokens - remote) / rates.compute_tokens_per_s
+            return PromptPlan(node, local, holder, remote, fetch_s, compute_s)
+    return PromptPlan(
+        node, local, None, local, 0.0, (query.tokens - local) / rates.compute_tokens_per_s
+    )
 
 
 def _queue_s(node: NodeView) -> float:
     return node.load.queued_tokens / node.load.rates.compute_tokens_per_s
 
 
-def _generating_s(ask: Ask, node: NodeView) -> float:
+def _generating_s(query: PlacementQuery, node: NodeView) -> float:
     rates = node.load.rates
     # Each other sequence adds one token's work to every step.
-    crowding_s = node.load.sequences * ask.output_tokens / rates.compute_tokens_per_s
+    crowding_s = node.load.sequences * query.output_tokens / rates.compute_tokens_per_s
     # A node's whole room comes free in about the time of one generation.
-    turnover_s = ask.output_tokens * rates.decode_step_s
-    return crowding_s + overbooking(node, ask.tokens, ask.choices) * turnover_s
+    turnover_s = query.output_tokens * rates.decode_step_s
+    return crowding_s + overbooking(node, query.tokens, query.choices) * turnover_s

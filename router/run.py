@@ -3,24 +3,23 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from ..protocol.errors import RequestError
+from ..common.errors import RequestError
 from ..protocol.generation import Request, Token
 from ..protocol.messages import Cancel, Failure, Output
 from .contract import Caller
 from .dispatch import commit
-from .members import Link, Loss
-from .placement import Ask, Placement, overbooking
+from .links import Link, Loss, NodeLinks
+from .metrics import RouterMetrics
+from .placement import Placement, PlacementQuery, TypicalOutput, overbooking
 from .progress import Progress
-from .story import Story
+from .record import RequestRecord
+from .settings import FleetSettings
 from .view import NodeView
-
-if TYPE_CHECKING:
-    from .fleet import LiveFleet
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +27,24 @@ _NODE_POLL_S = 0.05
 _MOVE_RETRY_S = 0.25
 _SHUN_S = 1.0  # with no other node, one that refused is asked again after this long
 _MAX_DEATHS = 2  # in a row; the request itself may be what kills them
+
+
+class Placer(Protocol):
+    """What a run needs of its fleet."""
+
+    settings: FleetSettings
+    nodes: NodeLinks
+    metrics: RouterMetrics
+    typical_output: TypicalOutput
+
+    async def choose(
+        self,
+        request: Request,
+        outputs: dict[int, list[int]] | None,
+        *,
+        shunned: Collection[NodeView],
+        last: NodeView | None,
+    ) -> tuple[PlacementQuery, Placement] | None: ...
 
 
 @dataclass
@@ -51,13 +68,13 @@ class _Attempt:
 
 
 class LiveRun:
-    def __init__(self, fleet: "LiveFleet", request: Request, caller: Caller) -> None:
+    def __init__(self, fleet: Placer, request: Request, caller: Caller) -> None:
         self.decode_node = ""
         self.prefill_node: str | None = None
         self.cached_tokens = 0
         self._fleet, self._request = fleet, request
         self._progress = Progress(request.sampling.n)
-        self._story = Story(fleet.metrics, caller, len(request.prompt))
+        self._record = RequestRecord(fleet.metrics, caller, len(request.prompt))
         self._attempt: _Attempt | None = None
         self._placing: asyncio.Task[None] | None = None
         self._unread: list[Token] = []
@@ -97,7 +114,7 @@ class LiveRun:
         self._stop()
         if self._progress.done:
             self._fleet.typical_output.note(self._progress.tokens // self._request.sampling.n)
-        self._story.end(self._progress, self._error)
+        self._record.end(self._progress, self._error)
 
     def on_output(self, output: Output) -> None:
         assert self._attempt
@@ -111,7 +128,7 @@ class LiveRun:
                 self.cached_tokens = output.timings.cached_tokens
         if tokens := self._progress.accept(output.tokens):
             self._deaths, self._waited_s = 0, 0.0
-            self._story.heard(output)
+            self._record.heard(output)
             self._unread += tokens
         self._wake()
 
@@ -144,7 +161,7 @@ class LiveRun:
         last = self._attempt.decode.view
         self._stop()
         if not self._progress.done:
-            self._story.moved(cause)
+            self._record.moved(cause)
             self._placing = asyncio.create_task(self._place(last))
 
     async def _place(self, last: NodeView | None) -> None:
@@ -171,34 +188,34 @@ class LiveRun:
         assert self._attempt
         choice = await self._choose(self._attempt.decode.view)
         if choice and not self._progress.done:
-            ask, placement = choice
-            if not overbooking(placement.decode.node, ask.tokens, min(ask.choices, 1)):
+            query, placement = choice
+            if not overbooking(placement.decode.node, query.tokens, min(query.choices, 1)):
                 self._attempt.end()
-                self._story.moved("drained")
-                self._send(ask, placement)
+                self._record.moved("drained")
+                self._send(query, placement)
                 return
         await asyncio.sleep(_MOVE_RETRY_S)
 
-    async def _choose(self, last: NodeView | None) -> tuple[Ask, Placement] | None:
+    async def _choose(self, last: NodeView | None) -> tuple[PlacementQuery, Placement] | None:
         outputs = self._outputs()
         return await self._fleet.choose(self._request, outputs, shunned=self._shunned, last=last)
 
     def _outputs(self) -> dict[int, list[int]] | None:
         return self._progress.outputs if self._accepted else None
 
-    def _send(self, ask: Ask, placement: Placement) -> None:
-        key, links = secrets.token_hex(8), self._fleet.members.links
-        generate, job = commit(key, self._request, self._outputs(), ask, placement)
+    def _send(self, query: PlacementQuery, placement: Placement) -> None:
+        key, links = secrets.token_hex(8), self._fleet.nodes.links
+        generate, job = commit(key, self._request, self._outputs(), query, placement)
         decode = links[placement.decode.node]
         prefill = links[placement.prefill.node] if placement.prefill else None
         if prefill and job:
             prefill.send(job)
         decode.send(generate)
         decode.listeners[key] = self
-        (prefill or decode).view.promise(ask.probes.keys)
-        self._attempt = _Attempt(key, decode, prefill, ask.probes.keys)
+        (prefill or decode).view.promise(query.probes.keys)
+        self._attempt = _Attempt(key, decode, prefill, query.probes.keys)
         self.decode_node, self.prefill_node = decode.view.url, prefill.view.url if prefill else None
-        self._story.placed(placement)
+        self._record.placed(placement)
 
     def _wait(self) -> asyncio.Future[None]:
         if self._error:

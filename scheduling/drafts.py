@@ -7,16 +7,16 @@ part of their sequence until a draw agrees with them, so a wrong one needs no un
 import sys
 from collections.abc import Iterator
 
+from ..cache.manager import CacheManager
 from .sequence import Sequence, State
 from .settings import SchedulerSettings
 from .step import Chunk, Step
-from .tables import BlockTables
 
 _SHORTEST_MATCH, _LONGEST_MATCH = 3, 12
 _FIRST_LENGTH = 2
 
 
-class Lookup:
+class NgramGuesser:
     """One sequence's guesses. Right ones make it bolder, and wrong ones more careful."""
 
     def __init__(self, most: int) -> None:
@@ -43,10 +43,10 @@ class Lookup:
 
 
 class Drafter:
-    def __init__(self, settings: SchedulerSettings, tables: BlockTables) -> None:
+    def __init__(self, settings: SchedulerSettings, cache: CacheManager) -> None:
         self.drafted = self.accepted = 0
-        self._settings, self._tables = settings, tables
-        self._lookups: dict[Sequence, Lookup] = {}
+        self._settings, self._cache = settings, cache
+        self._guessers: dict[Sequence, NgramGuesser] = {}
 
     def awaits(self, step: Step, members: list[Sequence]) -> bool:
         """Whether planning should wait for this step's tokens, which drafts start from."""
@@ -54,12 +54,12 @@ class Drafter:
 
     def extend(self, step: Step, members: list[Sequence]) -> None:
         """Add drafts to a step that is fully planned, and is the only one in flight."""
-        tables = self._tables
+        cache = self._cache
         for chunk, sequence, guess in self._guesses(step, members):
             drafts = guess[: min(self._room(step), sequence.max_len - chunk.end - 1)]
             end = chunk.end + len(drafts)
-            if drafts and self._extra_blocks(sequence, end) <= tables.pool.num_available:
-                extra = tables.pool.allocate(self._extra_blocks(sequence, end))
+            if drafts and self._extra_blocks(sequence, end) <= cache.pool.num_available:
+                extra = cache.pool.allocate(self._extra_blocks(sequence, end))
                 chunk.tokens, chunk.drafts = chunk.tokens + drafts, len(drafts)
                 chunk.blocks = sequence.blocks = sequence.blocks + extra
                 step.num_tokens += len(drafts)
@@ -69,18 +69,18 @@ class Drafter:
     def judge(self, sequence: Sequence, right: bool) -> None:
         """The token just appended was drawn in a draft's place."""
         self.accepted += right
-        self._lookups[sequence].learn(right)
+        self._guessers[sequence].learn(right)
         if sequence.state is not State.RUNNING:  # preempted, so its KV is gone
             return
         if right:
-            self._tables.fill(sequence, len(sequence.tokens), "computed")
+            self._cache.fill(sequence, len(sequence.tokens), "computed")
         else:
             kept = self._settings.blocks_for(len(sequence.tokens))
-            self._tables.pool.release(sequence.blocks[kept:])
+            self._cache.pool.release(sequence.blocks[kept:])
             sequence.blocks = sequence.blocks[:kept]
 
     def forget(self, sequence: Sequence) -> None:
-        self._lookups.pop(sequence, None)
+        self._guessers.pop(sequence, None)
 
     def _guesses(
         self, step: Step, members: list[Sequence]
@@ -90,9 +90,9 @@ class Drafter:
                 return
             streams = chunk.draw and len(chunk.tokens) == 1 and sequence.state is State.RUNNING
             if streams and not sequence.needs_history:
-                if sequence not in self._lookups:
-                    self._lookups[sequence] = Lookup(self._settings.speculative_tokens)
-                if guess := self._lookups[sequence].guess(sequence.tokens):
+                if sequence not in self._guessers:
+                    self._guessers[sequence] = NgramGuesser(self._settings.speculative_tokens)
+                if guess := self._guessers[sequence].guess(sequence.tokens):
                     yield chunk, sequence, guess
 
     def _room(self, step: Step) -> int:

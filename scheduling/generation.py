@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from ..protocol.errors import RequestError, prompt_too_long
+from ..common.errors import RequestError, prompt_too_long
 from ..protocol.generation import FinishReason, Logprobs, Request, Token
 from ..protocol.hashing import root_hash
 from .beams import Beam, BeamSearch

@@ -5,11 +5,11 @@ from collections import deque
 from heapq import merge
 from operator import attrgetter
 
+from ..cache.manager import CacheManager
 from .drafts import Drafter
 from .sequence import Sequence, State
 from .settings import SchedulerSettings
-from .step import PENDING, Chunk, Draw, Scoring, Step
-from .tables import BlockTables
+from .step import PENDING, Chunk, SampleRequest, Scoring, Step
 
 _rank = attrgetter("rank")
 
@@ -17,9 +17,11 @@ _rank = attrgetter("rank")
 class Scheduler:
     def __init__(self, settings: SchedulerSettings) -> None:
         self.settings = settings
-        self.tables = BlockTables(settings)
-        self.pool = self.tables.pool
-        self.drafter = Drafter(settings, self.tables)
+        self.cache = CacheManager(
+            settings.num_blocks, settings.block_size, settings.enable_prefix_caching
+        )
+        self.pool = self.cache.pool
+        self.drafter = Drafter(settings, self.cache)
         self.waiting: list[Sequence] = []  # both lists have the most important first
         self.admitted: list[Sequence] = []
         self.preemptions = 0
@@ -28,7 +30,7 @@ class Scheduler:
         self._leaving: set[Sequence] = set()  # their blocks return when their last step is done
 
     def add(self, sequence: Sequence) -> None:
-        cached = len(self.tables.cached_prefix(sequence)) * self.settings.block_size
+        cached = len(self.cache.cached_prefix(sequence)) * self.settings.block_size
         sequence.expected_reuse = max(sequence.expected_reuse, cached)
         self._move(sequence, State.WAITING)
 
@@ -39,7 +41,7 @@ class Scheduler:
         child.arrival, child.admitted_at = parent.arrival, parent.admitted_at
         child.reached = max(child.prompt_len, shared_tokens)  # a prompt is counted once
         if parent.computed >= shared_tokens:
-            self.tables.share(parent, child, shared_tokens)
+            self.cache.share(parent, child, shared_tokens)
             self._move(child, State.RUNNING)
         else:
             self.add(child)
@@ -76,7 +78,7 @@ class Scheduler:
             if self._is_full(step):
                 break
             if sequence.state is State.WAITING and admitting:
-                prefix = self.tables.cached_prefix(sequence)
+                prefix = self.cache.cached_prefix(sequence)
                 if self._is_being_computed(sequence, len(prefix)):
                     continue
                 # Nothing overtakes a sequence that lacks room, or a long one could wait for ever.
@@ -96,10 +98,10 @@ class Scheduler:
         for chunk, sequence in zip(step.chunks, members, strict=True):
             sequence.steps_in_flight -= 1
             sequence.pending -= chunk.draw is not None
-            self.tables.fill(sequence, chunk.end - chunk.drafts, "computed")
+            self.cache.fill(sequence, chunk.end - chunk.drafts, "computed")
             if not sequence.steps_in_flight and sequence in self._leaving:
                 self._leaving.remove(sequence)
-                self.tables.release(sequence)
+                self.cache.release(sequence, finished=sequence.state is State.DONE)
         self.pool.release([source for source, _ in step.copies])
         return step
 
@@ -116,10 +118,10 @@ class Scheduler:
             return
         start, budget = sequence.planned, self.settings.max_num_batched_tokens - step.num_tokens
         count = backlog if backlog < budget else budget  # `min` costs a tenth of the whole call
-        if needed := self.tables.blocks_to_write(sequence, start + count):
+        if needed := self.cache.blocks_to_write(sequence, start + count):
             if not self._make_room(sequence, needed):
                 return
-            if copy := self.tables.make_writable(sequence, start + count):
+            if copy := self.cache.make_writable(sequence, start + count):
                 step.copies.append(copy)
         tokens = [PENDING] if sequence.pending else sequence.tokens[start : start + count]
         chunk = Chunk(sequence.id, start, tokens, sequence.blocks, adapter=sequence.adapter)
@@ -129,7 +131,9 @@ class Scheduler:
         if (sampling := sequence.sampling) and count == backlog:
             history = sequence.tokens if sampling.grammar or sampling.penalizes else None
             position = start + count - sequence.prompt_len
-            chunk.draw = Draw(sampling, sequence.choice, position, history, sequence.prompt_len)
+            chunk.draw = SampleRequest(
+                sampling, sequence.choice, position, history, sequence.prompt_len
+            )
             sequence.pending += 1
         sequence.planned += count
         sequence.steps_in_flight += 1
@@ -150,7 +154,7 @@ class Scheduler:
         if sequence.steps_in_flight:
             return False
         while True:
-            shortfall = self.tables.shortfall(sequence, prefix)
+            shortfall = self.cache.shortfall(sequence, prefix)
             if shortfall <= 0 and len(self.admitted) < self.settings.max_num_seqs:
                 break
             victims = [other for other in self.admitted if other.priority > sequence.priority]
@@ -159,7 +163,7 @@ class Scheduler:
                 self.starved = shortfall > 0
                 return False
             self._preempt(victims[-1])
-        self.tables.assign(sequence, prefix)
+        self.cache.assign(sequence, prefix)
         if sequence.admitted_at is None:
             sequence.admitted_at = now
         self._move(sequence, State.LOADING if sequence.loads else State.RUNNING)
@@ -202,7 +206,7 @@ class Scheduler:
             if sequence.steps_in_flight:
                 self._leaving.add(sequence)
             else:
-                self.tables.release(sequence)
+                self.cache.release(sequence, finished=sequence.state is State.DONE)
 
     def _list_for(self, state: State) -> list[Sequence] | None:
         if state is State.WAITING:

@@ -8,7 +8,7 @@ from ..protocol.generation import Logprobs, Sampling
 PENDING = -1
 
 
-class Draw(Struct):
+class SampleRequest(Struct):
     """Sample one token after a chunk's last."""
 
     sampling: Sampling
@@ -32,7 +32,7 @@ class Chunk(Struct):
     start: int
     tokens: list[int]
     blocks: list[int]  # the sequence's, from its first
-    draw: Draw | None = None
+    draw: SampleRequest | None = None
     scoring: Scoring | None = None
     drafts: int = 0  # this many of the last tokens are guesses, and `draw` comes before them
     adapter: str = ""

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import subprocess
 import sys
 import tomllib
@@ -8,8 +9,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("protocol", "checkpoint", "text", "scheduling", "kernels", "engine", "kvtransfer"),
-    *("cluster", "prefill_node", "decode_node", "node", "router", "bench", "cli"),
+    *("common", "protocol", "checkpoint", "text", "cache", "scheduling", "kernels", "layers"),
+    *("models", "engine", "kvtransfer", "cluster", "prefill_node", "decode_node", "node"),
+    *("router", "bench", "cli"),
 ]
 PURE_CORES = [
     *("scheduling.scheduler", "scheduling.generation", "kvtransfer.holder", "kvtransfer.receiver"),
@@ -35,6 +37,22 @@ def test_a_folder_imports_only_from_those_above_it(layer):
         assert set(imported_layers(path)) <= allowed, path
 
 
+def imported_files(path):
+    """Also those that only the type checker, or only one function, imports."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            source = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            places = [source, *(source / alias.name for alias in node.names)]
+            yield from (file for place in places if (file := place.with_suffix(".py")).exists())
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = [path for layer in LAYERS for path in (ROOT / layer).rglob("*.py")]
+    graph = {path: set(imported_files(path)) for path in paths}
+    assert ROOT / "router/run.py" in graph[ROOT / "router/fleet.py"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
 def test_every_folder_of_source_is_packaged():
     packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"][
         "packages"
@@ -46,7 +64,7 @@ def test_every_folder_of_source_is_packaged():
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
     [
-        (["cli.main", "cli.launcher", "cli.run_router", "router.fleet"], {"torch"}),
+        (["cli.main", "cli.supervisor.launcher", "cli.run_router", "router.fleet"], {"torch"}),
         (PURE_CORES, {"torch", "asyncio", "socket"}),
     ],
 )

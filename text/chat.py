@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from ..protocol.errors import RequestError
+from ..common.errors import RequestError
 
 MAX_TOOLS = 1024
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")

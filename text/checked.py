@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ..protocol.errors import RequestError
+from ..common.errors import RequestError
 
 MAX_DEPTH = 64
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 from .chat import JsonObject
 
 MAX_CHOICES = 128

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from ..protocol.errors import RequestError
+from ..common.errors import RequestError
 from .chat import Chat, Function, FunctionCall, JsonObject, Message, ToolCall, text_of
 from .checked import bad_field
 from .reasoning import END_THINK

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..protocol.errors import RequestError, StartupError
+from ..common.errors import RequestError, StartupError
 from .detokenizer import Detokenizer
 from .template import ChatTemplate
 from .tool_calls import CALL_FORMATS, format_of_template

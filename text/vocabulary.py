@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from ..protocol.errors import StartupError
+from ..common.errors import StartupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}

@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from ...protocol.errors import StartupError
+from ...common.errors import StartupError
 from ..latency import Outcome
 
 

@@ -6,13 +6,13 @@ from functools import partial
 
 from ...cluster.index import MemoryIndex, Probes
 from ...cluster.journal import Journal
+from ...common.errors import RequestError
 from ...protocol.cluster import Fingerprint, Load, NodeInfo, Role
-from ...protocol.errors import RequestError
 from ...protocol.generation import Request, Sampling
 from ...protocol.hashing import chain_hashes, root_hash
 from ...protocol.messages import Address, Cancel, Output
 from ...router.dispatch import candidates, commit
-from ...router.placement import Ask, Placement, TypicalOutput
+from ...router.placement import Placement, PlacementQuery, TypicalOutput
 from ...router.settings import Disaggregation
 from ...router.view import NodeView
 from ...scheduling.settings import SchedulerSettings
@@ -121,12 +121,16 @@ class SimulatedFleet:
         prompt = _prompt(arrival, size)
         probes = Probes.of(chain_hashes(root_hash(), prompt, size)[: (known - 1) // size], size)
         # Placement does not get to know the output's length, since a real router would not.
-        ask = Ask(known, 1, self._typical.tokens, probes, self._index.lookup(probes, self.nodes))
-        placement = self._policy(ask, groups[0], self._layout.disaggregate)
+        query = PlacementQuery(
+            known, 1, self._typical.tokens, probes, self._index.lookup(probes, self.nodes)
+        )
+        placement = self._policy(query, groups[0], self._layout.disaggregate)
         self.reasons[placement.reason] += 1
 
         key, sampling = str(len(self.outcomes)), Sampling(max_tokens=arrival.output_tokens, seed=0)
-        generate, job = commit(key, Request(prompt=prompt, sampling=sampling), None, ask, placement)
+        generate, job = commit(
+            key, Request(prompt=prompt, sampling=sampling), None, query, placement
+        )
         for work, order in (placement.prefill, job), (placement.decode, generate):
             if work and order:
                 node = self.nodes[work.node.boot_id]

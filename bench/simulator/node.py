@@ -82,7 +82,7 @@ class SimulatedNode:
         self.core.handle(message, self.clock.now)
 
     def tick(self) -> None:
-        fetching = bool(self.core.holder.supplies or self.core.receiver.fetches)
+        fetching = bool(self.core.holder.pins or self.core.receiver.fetches)
         self.core.tick(self.clock.now)
         self.changed = True
         if fetching:
@@ -141,7 +141,7 @@ class SimulatedNode:
         self._wake()
 
     def _repeat(self, stretch: _Stretch, keys: list[str]) -> None:
-        tables, repeats = self.core.scheduler.tables, stretch.repeats
+        tables, repeats = self.core.scheduler.cache, stretch.repeats
         for sequence in stretch.members:
             sequence.tokens += [OUTPUT_TOKEN] * repeats
             tables.fill(sequence, sequence.computed + repeats, "computed")

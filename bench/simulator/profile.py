@@ -6,8 +6,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from ...common.errors import StartupError
 from ...protocol.cluster import Rates
-from ...protocol.errors import StartupError
 from ...scheduling.step import Step
 from ..files import read_text
 

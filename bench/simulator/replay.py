@@ -46,7 +46,7 @@ def replay(
     nodes, by_role = [], defaultdict(list)
     for node in fleet.nodes.values():
         scheduler, computed = node.core.scheduler, node.computed_tokens
-        fetched = scheduler.tables.counts.prompt["fetched"]
+        fetched = scheduler.cache.counts.prompt["fetched"]
         nodes.append(
             NodeWork(node.role, computed, fetched, node.generated_tokens, scheduler.preemptions)
         )

@@ -1,18 +1,32 @@
 """Fetches between simulated nodes. The production holder and receiver do all the deciding."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from ...kvtransfer.holder import Supply
+from ...kvtransfer.holder import PinnedPrefix
 from ...kvtransfer.receiver import Fetch
+from ...node.core import NodeCore
 from ...protocol.transfer import Offer, Want
+from ...scheduling.settings import SchedulerSettings
+from .clock import Clock
+from .profile import Profile
 
-if TYPE_CHECKING:
-    from .node import SimulatedNode
+
+class Endpoint(Protocol):
+    """A node, as the wire sees it."""
+
+    core: NodeCore
+    clock: Clock
+    limits: SchedulerSettings
+    profile: Profile
+    sending_until: float
+    receiving_until: float
+
+    def post(self, action: Callable[..., object], *arguments: Any) -> None: ...
 
 
 class SimulatedWire:
-    def __init__(self, node: "SimulatedNode", peers: Mapping[str, "SimulatedNode"]) -> None:
+    def __init__(self, node: Endpoint, peers: Mapping[str, Endpoint]) -> None:
         self._node, self._peers = node, peers
         self._calls: dict[Fetch, _Call] = {}
 
@@ -36,27 +50,27 @@ class SimulatedWire:
 class _Call:
     """The connection of one fetch. To the holder, it is a `Channel`."""
 
-    _supply: Supply
+    _pin: PinnedPrefix
 
-    def __init__(self, fetch: Fetch, receiver: "SimulatedNode", holder: "SimulatedNode") -> None:
+    def __init__(self, fetch: Fetch, receiver: Endpoint, holder: Endpoint) -> None:
         self.holder = holder
         self._fetch, self._node, self._clock = fetch, receiver, holder.clock
         self._receiver = receiver.core.receiver
         holder.post(self._want)
 
-    def offer(self, supply: Supply) -> None:
-        offer = Offer(len(supply.blocks), supply.started, supply.final, supply.cached_tokens)
+    def offer(self, pin: PinnedPrefix) -> None:
+        offer = Offer(len(pin.blocks), pin.started, pin.final, pin.cached_tokens)
         self._tell(self._receiver.offered, offer)
 
     def close(self) -> None:
         self._tell(self._receiver.broken)
 
     def hang_up(self) -> None:
-        self.holder.core.holder.end(self._supply)
+        self.holder.core.holder.end(self._pin)
 
     def write(self, start: int, blocks: int) -> None:
         now, source, target = self._clock.now, self.holder, self._node
-        if source.core.holder.begin_write(self._supply, start, blocks, now) is None:
+        if source.core.holder.begin_write(self._pin, start, blocks, now) is None:
             self.hang_up()
             return
         # A node sends one write at a time, and receives one at a time.
@@ -67,10 +81,10 @@ class _Call:
 
     def _want(self) -> None:
         want = Want("", "", self._fetch.names, self._fetch.source.job)
-        self._supply = self.holder.core.holder.want(want, self, self._clock.now)
+        self._pin = self.holder.core.holder.want(want, self, self._clock.now)
 
     def _written(self) -> None:
-        intact = self.holder.core.holder.end_write(self._supply, self._clock.now)
+        intact = self.holder.core.holder.end_write(self._pin, self._clock.now)
         self._tell(self._receiver.written, intact)
 
     def _tell(self, method: Callable[..., None], *news: Any) -> None:

@@ -16,9 +16,9 @@ from typing import Annotated, Any
 import httpx
 import typer
 
-from ...checkpoint.config import Checkpoint
+from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.files import find_model
-from ...protocol.errors import StartupError
+from ...common.errors import StartupError
 from .fleet import Fleet
 from .questions import FailedRequestError, Question
 

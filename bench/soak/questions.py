@@ -8,10 +8,10 @@ from typing import Any
 import httpx
 import torch
 
-from ...engine.sampler import noise_key
+from ...engine.sampling.sampler import noise_key
 from ...kernels.sampling import gumbel_noise
 from ...protocol.generation import Sampling
-from ...scheduling.step import Draw
+from ...scheduling.step import SampleRequest
 
 NEAR_TIE = 1e-3
 
@@ -68,7 +68,7 @@ class Question:
         """Whether, at their first difference, both tokens scored alike, noise included."""
         expected = self.expected[choice]
         position = next(i for i, token in enumerate(output) if token != expected[i])
-        key = noise_key(Draw(Sampling(max_tokens=1, seed=self.seed), choice, position))
+        key = noise_key(SampleRequest(Sampling(max_tokens=1, seed=self.seed), choice, position))
         scores = []
         for token in output[position], expected[position]:
             prompt = [*self.prompt, *expected[:position], token]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..backend import Activation, Backend, Batch, Draws, Experts, Forward
+from ..backend import Activation, Backend, Batch, Experts, Forward, SamplingBatch
 from .capture import NotReplayableError, Recording, Replay
 from .library import Argument, Call, Library, words
 from .memory import HugePages
@@ -183,7 +183,7 @@ class CpuBackend(Backend[PackedMatrix]):
             sequences=sequences,
         )
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         rows, vocab = logits.shape
         tokens = torch.empty(rows, dtype=torch.int32)
         temperature = top_k = top_p = min_p = keys = None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...protocol.errors import StartupError
+from ...common.errors import StartupError
 
 # setup.py builds a library for each. A processor that runs one also runs those before it.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512bf16")

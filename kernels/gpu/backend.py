@@ -6,8 +6,8 @@ import torch
 import triton
 from torch import Tensor
 
-from ...protocol.errors import StartupError
-from ..backend import Activation, Batch, Draws, Experts, Forward
+from ...common.errors import StartupError
+from ..backend import Activation, Batch, Experts, Forward, SamplingBatch
 from ..reference import PlainMatrix, ReferenceBackend
 from . import attention, rowwise, sampling
 from .experts import mix_experts
@@ -67,7 +67,7 @@ class TritonBackend(ReferenceBackend):
         attention.prefill_attention(out, queries, kv, batch, scale, window, self._chip.shared_bytes)
         return out
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         return sampling.sample(logits, draws)
 
     def copy_blocks(self, pool: Tensor, sources: Tensor, targets: Tensor) -> None:

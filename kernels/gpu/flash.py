@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from ...protocol.errors import StartupError
+from ...common.errors import StartupError
 from ..backend import Batch
 from .attention import padded
 from .backend import Chip, TritonBackend

@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import Draws
+from ..backend import SamplingBatch
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, draws: SamplingBatch) -> Tensor:
     rows, vocab = logits.shape
     tokens = logits.new_empty(rows, dtype=torch.int32)
     tile = min(triton.next_power_of_2(vocab), 4096)

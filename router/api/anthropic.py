@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct, field
 
-from ...protocol.errors import RequestError
+from ...common.errors import RequestError
 from ...text.chat import (
     Chat,
     Content,
@@ -20,7 +20,7 @@ from ...text.chat import (
 )
 from ...text.checked import bad_field
 from ...text.options import PositiveCount, StopStringList
-from ...text.prompter import Extras, Job
+from ...text.request_builder import Extras, Job
 from .blocks import Block, BlockBody, BlockReply
 from .chat import effort_arguments
 from .dialect import Context, Endpoint, named_event, printable
@@ -271,13 +271,13 @@ def _prepare(body: MessagesRequest, context: Context) -> MessagesReply:
         stop=body.stop_sequences,
         structured_outputs=wanted.structured_outputs(param) if wanted else None,
     )
-    job = context.prompter.chat(body.chat(), options, Extras(format_param=param))
+    job = context.builder.chat(body.chat(), options, Extras(format_param=param))
     return MessagesReply(job, body.stream, context)
 
 
 def _count(body: CountTokensRequest, context: Context) -> TokenCount:
-    text = context.prompter.tokenizer.template.render(body.chat())
-    return TokenCount(len(context.prompter.encode(text, False, "messages")))
+    text = context.builder.tokenizer.template.render(body.chat())
+    return TokenCount(len(context.builder.encode(text, False, "messages")))
 
 
 ENDPOINTS = [

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from ...text.chat import JsonObject
 from ...text.options import CacheSalt, Options, Priority, Share, Temperature, TopK
-from ...text.prompter import Job
 from ...text.reader import Delta
+from ...text.request_builder import Job
 from .dialect import Reply
 
 Kind = Literal["reasoning", "text", "call"]

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
-from ...protocol.errors import RequestError
+from ...common.errors import RequestError
 from ...text.checked import bad_field, check_values, convert
 
 MAX_BODY_BYTES = 16 << 20

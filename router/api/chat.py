@@ -7,8 +7,8 @@ from msgspec import Struct, field
 from ...text.chat import Chat, JsonObject, Message, Tool
 from ...text.checked import bad_field
 from ...text.options import PositiveCount, TopLogprobs
-from ...text.prompter import Extras
 from ...text.reader import Delta, join_calls
+from ...text.request_builder import Extras
 from ...text.tool_calls import Call
 from .dialect import Context, Endpoint
 from .openai import Completion, OpenAIBody, OpenAIReply
@@ -180,7 +180,7 @@ def _prepare(body: ChatRequest, context: Context) -> ChatReply:
         add_special_tokens=body.add_special_tokens,
         format_param=body.adopt_response_format(),
     )
-    return ChatReply([context.prompter.chat(chat, body, extras)], body, context)
+    return ChatReply([context.builder.chat(chat, body, extras)], body, context)
 
 
 ENDPOINTS = [

@@ -9,8 +9,8 @@ from ...protocol.generation import Logprobs
 from ...text.checked import bad_field
 from ...text.detokenizer import Detokenizer
 from ...text.options import Count, TopLogprobs
-from ...text.prompter import Extras, Job
 from ...text.reader import Delta
+from ...text.request_builder import Extras, Job
 from .dialect import Context, Endpoint
 from .openai import Completion, OpenAIBody, OpenAIReply
 
@@ -65,7 +65,7 @@ class CompletionReply(OpenAIReply):
         self._prompt_only = body.max_tokens == 0
         self._echoes: list[str] = []
         if body.echo:
-            decode = context.prompter.tokenizer.decode
+            decode = context.builder.tokenizer.decode
             self._echoes = [
                 prompt if isinstance(prompt, str) else decode(prompt, body.skip_special_tokens)
                 for prompt in body.prompts()
@@ -155,7 +155,7 @@ def _prepare(body: CompletionRequest, context: Context) -> CompletionReply:
         add_special_tokens=body.add_special_tokens,
         format_param=body.adopt_response_format(),
     )
-    jobs = context.prompter.completions(body.prompts(), body, extras)
+    jobs = context.builder.completions(body.prompts(), body, extras)
     return CompletionReply(jobs, body, context)
 
 

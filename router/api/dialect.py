@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from ...protocol.errors import RequestError
+from ...common.errors import RequestError
 from ...text.chat import JsonObject
-from ...text.prompter import Job, Prompter
 from ...text.reader import Delta
+from ...text.request_builder import Job, RequestBuilder
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Usage:
 class Context:
     """What an endpoint knows of a request besides its body."""
 
-    prompter: Prompter
+    builder: RequestBuilder
     model: str
     request_id: str
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from prometheus_client import CollectorRegistry, Counter
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...protocol.errors import RequestError
+from ...common.errors import RequestError
 from .dialect import ErrorShape, error_response, reported
 
 OPEN_ROUTES = ("/health", "/ready", "/metrics")

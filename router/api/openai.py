@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
-from ...protocol.errors import RequestError
+from ...common.errors import RequestError
 from ...text.chat import JsonObject
 from ...text.checked import bad_field
 from ...text.options import Options, StructuredOutputs
-from ...text.prompter import Job
 from ...text.reader import Delta, join_choices
+from ...text.request_builder import Job
 from .dialect import Context, Reply, encode, printable
 
 C = TypeVar("C")
@@ -117,7 +117,7 @@ class OpenAIReply(Reply):
         self._stream_options = body.stream_options or StreamOptions()
         self._return_ids = body.return_token_ids
         self._logprobs = jobs[0].request.sampling.logprobs is not None
-        self._vocabulary = context.prompter.tokenizer.vocabulary
+        self._vocabulary = context.builder.tokenizer.vocabulary
 
     @abstractmethod
     def _choice(self, delta: Delta) -> object: ...

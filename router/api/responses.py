@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct, field
 
-from ...protocol.errors import RequestError
+from ...common.errors import RequestError
 from ...text.chat import (
     Chat,
     Content,
@@ -20,7 +20,7 @@ from ...text.chat import (
 )
 from ...text.checked import bad_field
 from ...text.options import PositiveCount
-from ...text.prompter import Extras, Job
+from ...text.request_builder import Extras, Job
 from .blocks import Block, BlockBody, BlockReply
 from .chat import effort_arguments
 from .dialect import Context, Endpoint, named_event
@@ -306,7 +306,7 @@ def _prepare(body: ResponsesRequest, context: Context) -> ResponsesReply:
         max_tokens=body.max_output_tokens,
         structured_outputs=wanted.structured_outputs(param) if wanted else None,
     )
-    job = context.prompter.chat(body.chat(), options, Extras(format_param=param))
+    job = context.builder.chat(body.chat(), options, Extras(format_param=param))
     return ResponsesReply(job, body, context)
 
 

@@ -45,9 +45,9 @@ class Detokenized(Struct):
 
 
 def _tokenize(body: TokenizeRequest, context: Context) -> Tokenized:
-    prompter = context.prompter
+    builder = context.builder
     if body.prompt is not None and body.messages is None:
-        tokens = prompter.encode(body.prompt, body.add_special_tokens is not False, "prompt")
+        tokens = builder.encode(body.prompt, body.add_special_tokens is not False, "prompt")
     elif body.messages is not None and body.prompt is None:
         chat = Chat(
             messages=body.messages,
@@ -56,19 +56,17 @@ def _tokenize(body: TokenizeRequest, context: Context) -> Tokenized:
             continue_final_message=body.continue_final_message,
             template_arguments=body.chat_template_kwargs,
         )
-        text = prompter.tokenizer.template.render(chat)
-        tokens = prompter.encode(text, bool(body.add_special_tokens), "messages")
+        text = builder.tokenizer.template.render(chat)
+        tokens = builder.encode(text, bool(body.add_special_tokens), "messages")
     else:
         raise bad_field("prompt", "give either prompt or messages")
-    names = (
-        list(map(prompter.tokenizer.vocabulary.name, tokens)) if body.return_token_strs else None
-    )
-    return Tokenized(len(tokens), prompter.context_tokens, tokens, names)
+    names = list(map(builder.tokenizer.vocabulary.name, tokens)) if body.return_token_strs else None
+    return Tokenized(len(tokens), builder.context_tokens, tokens, names)
 
 
 def _detokenize(body: DetokenizeRequest, context: Context) -> Detokenized:
-    context.prompter.check_ids(body.tokens, "tokens")
-    return Detokenized(context.prompter.tokenizer.decode(body.tokens))
+    context.builder.check_ids(body.tokens, "tokens")
+    return Detokenized(context.builder.tokenizer.decode(body.tokens))
 
 
 ENDPOINTS = [

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batonkv.checkpoint.config import Checkpoint
-from batonkv.protocol.errors import RequestError, StartupError
+from batonkv.checkpoint.checkpoint import Checkpoint
+from batonkv.common.errors import RequestError, StartupError
 from batonkv.protocol.generation import Request
 from batonkv.router.api.anthropic import anthropic_error
 from batonkv.router.api.body import parse_body
@@ -14,7 +14,7 @@ from batonkv.router.api.completions import CompletionRequest
 from batonkv.router.api.dialect import Context, Reply, encode
 from batonkv.router.api.openai import openai_error
 from batonkv.router.app import ENDPOINTS, parse_origins
-from batonkv.text.prompter import Prompter
+from batonkv.text.request_builder import RequestBuilder
 from batonkv.text.tokenizer import Tokenizer
 from support.fleet import router
 from support.models import TINY_VOCAB, ids
@@ -303,7 +303,7 @@ def damaged(draw, value):
 @pytest.fixture(scope="module")
 def context(tiny_model):
     return Context(
-        Prompter.of_model(Checkpoint.open(tiny_model), Tokenizer.load(tiny_model)), "m", "1"
+        RequestBuilder.of_model(Checkpoint.open(tiny_model), Tokenizer.load(tiny_model)), "m", "1"
     )
 
 

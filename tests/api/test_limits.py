@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from batonkv.protocol.errors import RequestError
+from batonkv.common.errors import RequestError
 from support.fleet import eventually, fleet
 from support.models import ids
 from support.scripted import ScriptedApi, stream_events

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from batonkv.checkpoint.files import find_model
-from batonkv.protocol.errors import RequestError
+from batonkv.common.errors import RequestError
 from support.models import REAL_MODEL
 from support.scripted import MODEL_NAME, ScriptedApi, stream_events
 from support.templates import TOOL_TEMPLATES

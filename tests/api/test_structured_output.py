@@ -4,8 +4,8 @@ import re
 import jsonschema
 import pytest
 
+from batonkv.common.errors import RequestError
 from batonkv.engine import LLM, SamplingParams
-from batonkv.protocol.errors import RequestError
 from support.models import REAL_MODEL
 
 
@@ -44,7 +44,7 @@ SCHEMAS = [
 
 def replies(llm, wanted, count=1, **params):
     """A random model would seldom close a string or a list, so closing is encouraged."""
-    closers = {llm._prompter.tokenizer.encode(mark)[0]: 4 for mark in '"]},'}
+    closers = {llm._builder.tokenizer.encode(mark)[0]: 4 for mark in '"]},'}
     params = {"max_tokens": 400, "logit_bias": closers, "seed": 1, "n": count} | params
     each = [SamplingParams(structured_outputs=one, **params) for one in wanted]
     return [result.outputs for result in llm.generate(["x"] * len(each), each, use_tqdm=False)]
@@ -85,7 +85,7 @@ def test_a_grammar_gives_the_same_tokens_after_preemption(llm, cramped_llm):
 
 def test_a_grammar_that_would_slow_every_step_is_given_up(llm):
     explosive = 'start: s "!"\ns: s s s | s s | "a"'
-    only_a = {llm._prompter.tokenizer.encode("a")[0]: 100}
+    only_a = {llm._builder.tokenizer.encode("a")[0]: 100}
     with pytest.raises(RequestError, match="ms a token"):
         replies(llm, [{"grammar": explosive}], max_tokens=2000, logit_bias=only_a)
     assert replies(llm, [{"choice": ["ok"]}])[0][0].text == "ok"

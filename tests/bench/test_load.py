@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from batonkv.bench.latency import Spread
 from batonkv.bench.load.workloads import Shape, poisson_starts_s
 from batonkv.cli.main import app
-from batonkv.protocol.errors import StartupError
+from batonkv.common.errors import StartupError
 from support.fleet import free_port, serve
 
 

@@ -13,7 +13,7 @@ from batonkv.bench.simulator.profile import DEFAULT_PROFILE
 from batonkv.bench.simulator.replay import replay
 from batonkv.bench.trace import Arrival, Chats, Trace, generate_trace
 from batonkv.cli.main import app
-from batonkv.protocol.errors import StartupError
+from batonkv.common.errors import StartupError
 
 TARGETS = Targets(2.0, 0.05)
 BOTH, SPLIT = Layout(0, 4, 40_000), Layout(2, 2, 40_000)

@@ -5,7 +5,7 @@ import pytest
 
 from batonkv.bench.simulator.profile import read_profile
 from batonkv.bench.trace import Arrival, Chats, Trace, generate_trace, read_trace
-from batonkv.protocol.errors import StartupError
+from batonkv.common.errors import StartupError
 
 LINES = [
     {"timestamp": 1000, "input_length": 1100, "output_length": 5, "hash_ids": [7, 8, 9]},

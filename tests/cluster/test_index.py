@@ -4,13 +4,13 @@ from unittest.mock import Mock
 
 import pytest
 
+from batonkv.cache.pool import BlockPool
 from batonkv.cluster.index import MemoryIndex, Probes
 from batonkv.cluster.journal import Journal
 from batonkv.cluster.redis_index import RedisIndex, RedisPublisher, set_name
+from batonkv.common.errors import StartupError
 from batonkv.kvtransfer.store import BlockStore
-from batonkv.protocol.errors import StartupError
 from batonkv.protocol.hashing import chain_hashes, root_hash
-from batonkv.scheduling.pool import BlockPool
 from support.fleet import free_port
 from support.programs import program
 from support.redis import RedisServer

@@ -7,10 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 from batonkv.cluster.index import Probes
+from batonkv.common.errors import RequestError
 from batonkv.kvtransfer.settings import FetchSettings
 from batonkv.node.core import NodeCore
 from batonkv.protocol.cluster import Rates
-from batonkv.protocol.errors import RequestError
 from batonkv.protocol.generation import Request, Sampling, Token
 from batonkv.protocol.hashing import chain_hashes, root_hash
 from batonkv.protocol.messages import Address, Cancel, Generate, Output
@@ -66,10 +66,10 @@ def test_a_node_that_is_named_twice_keeps_its_place_in_the_index():
         with patch("asyncio.open_connection", lambda _, port: connect(node.process.host, port)):
             fleet = await rig.router()
             await rig.ask(fleet, request())
-            await until(lambda: fleet.members.problems)
+            await until(lambda: fleet.nodes.problems)
             await asyncio.sleep(5)
         probes = Probes.of(chain_hashes(root_hash(), PROMPT, 16), 16)
-        assert fleet.members.index.lookup(probes, [node.info.boot_id]) == {node.info.boot_id: 32}
+        assert fleet.nodes.index.lookup(probes, [node.info.boot_id]) == {node.info.boot_id: 32}
 
     rig = Rig()
     rig.play(scenario())

@@ -43,13 +43,13 @@ def is_writing(node):
 
 
 def counts(node):
-    return node.core.scheduler.tables.counts.prompt
+    return node.core.scheduler.cache.counts.prompt
 
 
 STAGES = {
     "queued": lambda p, d: p.core.scheduler.waiting,
     "mid-prefill": lambda p, d: any(s.computed for s in p.core.scheduler.admitted if s.priority),
-    "prefilled": lambda p, d: any(s.final and len(s.blocks) == 4 for s in p.core.holder.supplies),
+    "prefilled": lambda p, d: any(s.final and len(s.blocks) == 4 for s in p.core.holder.pins),
     "mid-transfer": lambda p, d: any(
         f.writing and f.sequence.priority for f in d.core.receiver.fetches
     ),
@@ -112,7 +112,7 @@ def test_a_full_quarantine_falls_back_on_tcp_and_no_request_waits_for_it():
         _, decode, spare = rig.boot("prefill", 64), rig.boot("decode", 16), rig.boot("decode", 16)
         fleet = await rig.router()
         spare.process.frozen, rig.network.write_delay_s = True, 100
-        await until(lambda: len(fleet.members.links) == 2)
+        await until(lambda: len(fleet.nodes.links) == 2)
         while decode.core.receiver.quarantined_blocks < 4:
             client = asking(rig, fleet, 100, rig.random.random())
             await until(lambda: is_writing(decode))
@@ -150,8 +150,8 @@ async def test_a_refusal_after_the_prefill_unpins_at_once(rig):
     fleet = await rig.router()
     decode.process.frozen = True
     client = asking(rig, fleet, 64)
-    await until(lambda: any(supply.final for supply in prefill.core.holder.supplies))
-    [pinned] = prefill.core.holder.supplies
+    await until(lambda: any(pin.final for pin in prefill.core.holder.pins))
+    [pinned] = prefill.core.holder.pins
     decode.core.leaving = True
     decode.process.thaw()
     assert await until(lambda: pinned.ended) < 0.1
@@ -164,7 +164,7 @@ async def test_a_receiver_that_pauses_past_the_lease_recomputes(rig):
     client = asking(rig, await rig.router(silence_s=1000), 100)
     await until(lambda: decode.core.receiver.fetches and prefill.core.scheduler.admitted)
     decode.process.frozen = True
-    await until(lambda: not prefill.core.holder.supplies)
+    await until(lambda: not prefill.core.holder.pins)
     prefill.pool.release(prefill.pool.allocate(8))  # as other prompts would
     decode.process.thaw()
     await client
@@ -206,7 +206,7 @@ async def test_a_long_step_is_not_taken_for_a_frozen_node(rig):
     fleet = await rig.router()
     node.engine.runner.busy_until = 60
     await asking(rig, fleet, 20)
-    assert len(fleet.members.links) == 1 and counts(node)["computed"] == 20
+    assert len(fleet.nodes.links) == 1 and counts(node)["computed"] == 20
     assert not any(counter._value.get() for counter in fleet.metrics.resumes.values())
 
 
@@ -284,14 +284,14 @@ async def test_the_only_node_is_asked_again_after_a_refusal_but_not_for_ever(rig
 @played
 async def test_an_idle_node_that_drains_is_not_taken_for_dead(rig):
     node = rig.boot("both", 32)
-    [view] = (await rig.router()).members.links
+    [view] = (await rig.router()).nodes.links
 
     async def drain_and_exit():
         await node.drain()
         rig.crash(node)
 
     node.process.start(drain_and_exit())
-    await until(lambda: not rig.routers[0].members.links)
+    await until(lambda: not rig.routers[0].nodes.links)
     assert view.load.leaving
 
 
@@ -304,7 +304,7 @@ async def test_nodes_that_die_before_taking_a_request_do_not_fail_it(rig):
     client = asking(rig, fleet, 20)
     for _ in range(2):
         await asyncio.sleep(0.3)
-        [host] = [view.address.host for view, link in fleet.members.links.items() if link.listeners]
+        [host] = [view.address.host for view, link in fleet.nodes.links.items() if link.listeners]
         rig.crash(rig.nodes[host])
     for node in nodes:
         node.process.thaw()

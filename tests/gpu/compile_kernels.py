@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from batonkv.kernels import gpu
-from batonkv.kernels.backend import Batch, Draws, Experts
+from batonkv.kernels.backend import Batch, Experts, SamplingBatch
 from batonkv.kernels.gpu.backend import Chip
 from batonkv.kernels.gpu.flash import FlashAttention, FlashBackend
 
@@ -77,7 +77,7 @@ def launch_others(backend, dtype, rows):
         torch.empty(2 * rows, dtype=t)[rows:] for t in (torch.float32, torch.int32, torch.int64)
     )
     backend.copy_blocks(torch.empty(2, 8, LAYERS, 2, BLOCK_SIZE, 128, dtype=dtype), ints, ints)
-    draws = Draws(floats, ints, floats, floats, keys, rows > 1, rows > 2)
+    draws = SamplingBatch(floats, ints, floats, floats, keys, rows > 1, rows > 2)
     backend.sample(torch.empty(rows, VOCAB), draws)
 
 

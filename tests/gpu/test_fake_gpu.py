@@ -15,13 +15,14 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
-from batonkv.checkpoint.config import Checkpoint
-from batonkv.engine import capture, engine, runner
+from batonkv.checkpoint.checkpoint import Checkpoint
+from batonkv.common.errors import StartupError
+from batonkv.engine import engine
+from batonkv.engine.execution import capture, runner
 from batonkv.engine.settings import EngineSettings
-from batonkv.engine.weights import RandomWeights
-from batonkv.protocol.errors import StartupError
+from batonkv.layers.weights import RandomWeights
 from batonkv.protocol.generation import Sampling
-from batonkv.scheduling.step import PENDING, Chunk, Draw, Sampled, Scoring, Step
+from batonkv.scheduling.step import PENDING, Chunk, Sampled, SampleRequest, Scoring, Step
 from support.devices import ON_GPU
 from support.families import save_family
 
@@ -152,7 +153,7 @@ def load(model, **settings):
 
 
 def draw(**sampling):
-    return Draw(
+    return SampleRequest(
         Sampling(max_tokens=9, seed=1, **sampling),
         choice=0,
         position=1,

@@ -3,17 +3,17 @@
 import pytest
 import torch
 
-from batonkv.checkpoint.config import Checkpoint
+from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.engine.engine import load_engine
 from batonkv.engine.settings import EngineSettings
 from batonkv.kernels.reference import ReferenceBackend
 from batonkv.protocol.generation import Sampling
-from batonkv.scheduling.step import PENDING, Chunk, Draw, Scored, Scoring, Step
+from batonkv.scheduling.step import PENDING, Chunk, SampleRequest, Scored, Scoring, Step
 from support.devices import DEVICE, ON_GPU
 from support.families import save_family
 from support.models import NEAR_TIE, ids, reference_logprobs
 
-GREEDY = Draw(Sampling(max_tokens=99, seed=0, temperature=0), choice=0, position=0)
+GREEDY = SampleRequest(Sampling(max_tokens=99, seed=0, temperature=0), choice=0, position=0)
 
 
 def load(model, **settings):
@@ -67,7 +67,9 @@ def test_windows_head_norms_and_experts_survive_a_capture(tmp_path, family):
 def test_copies_scores_and_penalties_give_what_the_reference_does_on_the_host(tiny_model):
     prompt, options = ids(9), {"repetition_penalty": 1.5, "frequency_penalty": 2.0, "top_p": 0.9}
     sampling = Sampling(max_tokens=9, seed=3, logit_bias={7: 3.0}, logprobs=2, **options)
-    first, second = (Draw(sampling, 0, at, history=prompt, prompt_len=9) for at in range(2))
+    first, second = (
+        SampleRequest(sampling, 0, at, history=prompt, prompt_len=9) for at in range(2)
+    )
     steps = [
         Step([Chunk(0, 0, prompt, [1], first, scoring=Scoring(prompt[1:], top=2))]),
         Step([Chunk(0, 9, [PENDING], [4], second)], copies=[(1, 4)]),

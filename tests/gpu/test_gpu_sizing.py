@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from batonkv.engine.gpu import MemoryBudget, choose_device
+from batonkv.common.errors import StartupError
+from batonkv.engine.execution.gpu import MemoryBudget, choose_device
 from batonkv.engine.settings import EngineSettings
-from batonkv.protocol.errors import StartupError
 
 GIB, BLOCK = 2**30, 2**21
 

@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 
-from batonkv.checkpoint.config import Checkpoint
-from batonkv.engine.model import Model
-from batonkv.engine.weights import StoredWeights
+from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.kernels.gpu.graphs import BucketedSteps, buckets
 from batonkv.kernels.scattered import scattered_batch
+from batonkv.layers.weights import StoredWeights
+from batonkv.models.decoder import Model
 from support.batches import blank_batch, staged
 from support.devices import DEVICE, ON_GPU, REFERENCE, random_tensor
 

@@ -6,7 +6,8 @@ import msgspec
 import pytest
 import torch
 
-from batonkv.checkpoint.config import Checkpoint, ExpertsConfig
+from batonkv.checkpoint.checkpoint import Checkpoint
+from batonkv.checkpoint.config import ExpertsConfig
 from batonkv.kernels import choice
 from batonkv.kernels.cpu.library import runnable_libraries
 from batonkv.kernels.reference import ReferenceBackend

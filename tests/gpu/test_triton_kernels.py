@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from batonkv.kernels import sampling
-from batonkv.kernels.backend import Draws
+from batonkv.kernels.backend import SamplingBatch
 from batonkv.kernels.scattered import scattered_batch
 from support.batches import scattered_kv
 from support.devices import DEVICE, ON_GPU, REFERENCE, assert_near, random_tensor
@@ -148,7 +148,7 @@ def draws_of(settings):
         torch.tensor(settings).to(DEVICE, torch.float32).T.contiguous()
     )
     keys = torch.randint(2**63 - 1, (len(settings),), generator=torch.Generator().manual_seed(0))
-    return Draws(temperature, top_k.int(), top_p, min_p, keys.to(DEVICE), True, True)
+    return SamplingBatch(temperature, top_k.int(), top_p, min_p, keys.to(DEVICE), True, True)
 
 
 @pytest.mark.parametrize(("vocab", "repeats"), [(259, 2), (4500, 1)])

@@ -9,7 +9,7 @@ import pytest
 from kubernetes.aio.config import incluster_config
 
 from batonkv.cluster.kubernetes import KubernetesDiscovery, fill_secret
-from batonkv.protocol.errors import StartupError
+from batonkv.common.errors import StartupError
 from support.fleet import Process, eventually, free_port
 from support.k8s.forwarder import Forwarder
 

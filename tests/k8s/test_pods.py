@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from batonkv.checkpoint.config import Checkpoint
-from batonkv.engine import machine
+from batonkv.checkpoint.checkpoint import Checkpoint
+from batonkv.common import machine
 from batonkv.engine.engine import load_engine
 from batonkv.engine.settings import EngineSettings
 from support.fleet import Server, http, node, router, token_ids, wait_linked

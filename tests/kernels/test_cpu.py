@@ -11,15 +11,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from batonkv.checkpoint.config import Checkpoint
-from batonkv.engine.model import Model
-from batonkv.engine.weights import StoredWeights
+from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.kernels import cpu
-from batonkv.kernels.backend import Draws
+from batonkv.kernels.backend import SamplingBatch
 from batonkv.kernels.cpu.backend import CpuBackend
 from batonkv.kernels.cpu.library import INSTRUCTION_SETS, runnable_libraries
 from batonkv.kernels.reference import ReferenceBackend
 from batonkv.kernels.selfcheck import check_kernels
+from batonkv.layers.weights import StoredWeights
+from batonkv.models.decoder import Model
 from support.batches import blank_batch, scattered_batch, scattered_kv, staged
 from support.models import save_tiny_model
 
@@ -244,7 +244,7 @@ def random_draws(rows, filtered):
     def choices(*values, dtype=torch.float32):
         return torch.tensor(values, dtype=dtype)[torch.randint(len(values), [rows])]
 
-    return Draws(
+    return SamplingBatch(
         temperature=choices(0, 1e-3, 0.7, 1, 1, 5),
         top_k=choices(0, 0, 1, 3, 40, 10**6, dtype=torch.int32),
         top_p=choices(1, 1, 0.95, 0.51, 0.011, 0),

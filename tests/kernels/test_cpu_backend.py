@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from batonkv.common.errors import StartupError
 from batonkv.kernels import choice
 from batonkv.kernels.cpu.library import runnable_libraries
-from batonkv.protocol.errors import StartupError
 from support.batches import blank_batch, scattered_batch, scattered_kv, staged
 
 CPU = torch.device("cpu")

@@ -1,8 +1,8 @@
 from unittest.mock import Mock
 
+from batonkv.cache.pool import BlockPool
 from batonkv.cluster.journal import Journal
 from batonkv.kvtransfer.store import BlockStore
-from batonkv.scheduling.pool import BlockPool
 
 
 def cache(store, *names):

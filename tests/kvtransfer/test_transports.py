@@ -7,10 +7,10 @@ import msgspec
 import pytest
 import torch
 
+from batonkv.common.sockets import listen
 from batonkv.kvtransfer.choice import open_transports
 from batonkv.kvtransfer.memory import KvMemory
 from batonkv.kvtransfer.tcp import Endpoint
-from batonkv.protocol.listening import listen
 from batonkv.protocol.transfer import Destination
 from support.fleet import NIXL_ON_LOOPBACK
 from support.programs import unavailable

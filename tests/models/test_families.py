@@ -5,7 +5,7 @@ import torch
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from batonkv.checkpoint.adapter import Adapter
-from batonkv.checkpoint.config import Checkpoint
+from batonkv.checkpoint.checkpoint import Checkpoint
 from support.adapters import peft_reference, save_adapter
 from support.families import FAMILIES, WINDOW, edited_copy, save_family
 from support.models import ids, reference_model, save_byte_tokenizer

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from batonkv.common.errors import ProtocolError
 from batonkv.protocol.connection import VERSION, Connection, Hello, Refusal, StrangerError
-from batonkv.protocol.errors import ProtocolError
 from batonkv.protocol.generation import Request, Sampling
 from batonkv.protocol.messages import Address, Cancel, Generate, ToNode, ToRouter, Watch
 from batonkv.protocol.transfer import Offer, Pull, Settle, Want, Written

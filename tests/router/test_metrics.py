@@ -1,6 +1,6 @@
 from prometheus_client import Histogram
 
-from batonkv.protocol.metrics import LATENCY_BUCKETS_S
+from batonkv.common.metrics import LATENCY_BUCKETS_S
 from batonkv.router.metrics import Latencies
 
 

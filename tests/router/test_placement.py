@@ -8,7 +8,7 @@ from batonkv.protocol.cluster import Load, Rates
 from batonkv.protocol.generation import Request, Sampling
 from batonkv.protocol.hashing import chain_hashes, root_hash
 from batonkv.router.dispatch import candidates, commit
-from batonkv.router.placement import Ask, place
+from batonkv.router.placement import PlacementQuery, place
 from batonkv.scheduling.settings import SchedulerSettings
 from support.models import ids
 
@@ -24,10 +24,10 @@ def send(nodes, prompt, held=None, disaggregate="auto", output_tokens=64):
     """Place a request and count it against its nodes, as a router does."""
     (group,) = candidates(nodes, len(prompt), len(prompt) + output_tokens, under_way=False)
     probes = Probes.of(chain_hashes(root_hash(), prompt[:-1], 16), 16)
-    ask = Ask(len(prompt), 1, output_tokens, probes, held or {})
-    placement = place(ask, group.generators, group.prefillers, group.holders, disaggregate)
+    query = PlacementQuery(len(prompt), 1, output_tokens, probes, held or {})
+    placement = place(query, group.generators, group.prefillers, group.holders, disaggregate)
     request = Request(prompt=prompt, sampling=Sampling(max_tokens=output_tokens, seed=0))
-    commit("key", request, None, ask, placement)
+    commit("key", request, None, query, placement)
     (placement.prefill or placement.decode).node.promise(probes.keys)
     return placement
 

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from batonkv.protocol.errors import RequestError
+from batonkv.common.errors import RequestError
 from batonkv.protocol.generation import Request, Sampling
 from batonkv.scheduling.generation import Generations
 from batonkv.scheduling.scheduler import Scheduler
@@ -26,7 +26,7 @@ class Driver:
         )
         self.scheduler = Scheduler(self.settings)
         self.generations = Generations(self.scheduler)
-        self.pool, self.counts = self.scheduler.pool, self.scheduler.tables.counts
+        self.pool, self.counts = self.scheduler.pool, self.scheduler.cache.counts
         self.requests, self.outputs, self.finished = {}, defaultdict(list), []
         self.peak_blocks = 0
         self._model, self._depth, self._in_flight = TagModel(num_blocks, block_size), depth, deque()

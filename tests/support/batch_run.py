@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from batonkv.engine.loop import StepLoop
+from batonkv.engine.execution.loop import StepLoop
 from batonkv.scheduling.generation import Generations
 from batonkv.scheduling.scheduler import Scheduler
 

@@ -8,10 +8,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
 
-from batonkv.engine.sampler import noise_key
+from batonkv.engine.sampling.sampler import noise_key
 from batonkv.kernels.sampling import gumbel_noise
 from batonkv.protocol.generation import Sampling
-from batonkv.scheduling.step import Draw
+from batonkv.scheduling.step import SampleRequest
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_VOCAB = 259
@@ -88,7 +88,7 @@ def assert_sampled(model, prompt, output, seed, choice=0):
     """As `assert_greedy`, at temperature 1: the best score includes the seed's noise."""
     assert output
     sampling = Sampling(max_tokens=len(output), seed=seed)
-    keys = torch.tensor([noise_key(Draw(sampling, choice, i)) for i in range(len(output))])
+    keys = torch.tensor([noise_key(SampleRequest(sampling, choice, i)) for i in range(len(output))])
     scores = reference_logprobs(model, prompt, output)
     scores = scores + gumbel_noise(keys, scores.shape[-1])
     assert (scores.amax(-1) - scores[range(len(output)), output]).max() <= NEAR_TIE

@@ -5,7 +5,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import torch
 
-from batonkv.checkpoint.config import Checkpoint
+from batonkv.checkpoint.checkpoint import Checkpoint
+from batonkv.common.sockets import listen
 from batonkv.engine.engine import load_engine
 from batonkv.engine.settings import EngineSettings
 from batonkv.node.node import Node
@@ -13,7 +14,6 @@ from batonkv.node.settings import NodeSettings
 from batonkv.node.storage import open_storage
 from batonkv.protocol.connection import Connection
 from batonkv.protocol.generation import Request, Sampling
-from batonkv.protocol.listening import listen
 from batonkv.protocol.messages import Address, Cancel, Generate, Prefill, Source, ToRouter, Watch
 
 from .models import TINY_VOCAB, reference_logprobs
@@ -43,7 +43,7 @@ class LinkedNode:
         self.node, self.address, self._connection = node, address, connection
 
     def prompt_tokens(self, origin):
-        return self.node.core.scheduler.tables.counts.prompt[origin]
+        return self.node.core.scheduler.cache.counts.prompt[origin]
 
     async def generate(self, request, prefill=None):
         """The request's tokens, or its failure."""

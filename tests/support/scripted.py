@@ -11,7 +11,7 @@ import httpx
 import uvicorn
 from prometheus_client import CollectorRegistry
 
-from batonkv.checkpoint.config import Checkpoint
+from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.protocol.generation import Logprobs, Token
 from batonkv.router.app import ApiSettings, create_app
 from batonkv.text.tokenizer import Tokenizer

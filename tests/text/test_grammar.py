@@ -5,11 +5,11 @@ from dataclasses import replace
 import llguidance
 import pytest
 
-from batonkv.checkpoint.config import Checkpoint
+from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.text.chat import Chat, Function, Message
 from batonkv.text.grammar import load_grammar_tokenizer
 from batonkv.text.options import Options, StructuredOutputs
-from batonkv.text.prompter import Extras, Prompter
+from batonkv.text.request_builder import Extras, RequestBuilder
 from batonkv.text.tokenizer import Tokenizer
 from support.templates import TOOL_TEMPLATES, save_sentencepiece_tokenizer
 
@@ -43,11 +43,11 @@ def folder(request, tiny_model, tmp_path_factory):
 def allowed(tiny_model, folder):
     def judge(template, wanted=None, **chat):
         tokenizer = Tokenizer.load(folder, template)
-        prompter = replace(
-            Prompter.of_model(Checkpoint.open(tiny_model), tokenizer), vocab_size=300
+        builder = replace(
+            RequestBuilder.of_model(Checkpoint.open(tiny_model), tokenizer), vocab_size=300
         )
         chat = Chat(messages=[Message("user", "a")], **chat)
-        job = prompter.chat(chat, Options(structured_outputs=wanted), Extras())
+        job = builder.chat(chat, Options(structured_outputs=wanted), Extras())
 
         def allows(reply):
             vocabulary = load_grammar_tokenizer(folder, 2)

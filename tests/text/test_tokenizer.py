@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from batonkv.checkpoint.config import Checkpoint
+from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.checkpoint.files import find_model
-from batonkv.protocol.errors import RequestError, StartupError
+from batonkv.common.errors import RequestError, StartupError
 from batonkv.protocol.generation import Token
 from batonkv.text.chat import Chat, Function, Message
 from batonkv.text.options import Options
-from batonkv.text.prompter import Extras, Prompter
 from batonkv.text.reader import ChoiceReader
+from batonkv.text.request_builder import Extras, RequestBuilder
 from batonkv.text.tokenizer import Tokenizer
 from support.models import CHAT_TEMPLATE, REAL_MODEL
 from support.templates import TOOL_TEMPLATES, save_sentencepiece_tokenizer
@@ -48,7 +48,7 @@ def edit_json(path, **changes):
 
 
 def prompter_of(folder):
-    return Prompter.of_model(Checkpoint.open(folder), Tokenizer.load(folder))
+    return RequestBuilder.of_model(Checkpoint.open(folder), Tokenizer.load(folder))
 
 
 def sampling_of(folder, **options):
@@ -73,10 +73,10 @@ def test_every_token_and_broken_utf8_decode_as_by_transformers():
 
 @pytest.mark.parametrize(("prompt", "text"), [("b", " ab 界🦉"), ("", "ab 界🦉")])
 def test_a_completion_keeps_the_space_that_follows_its_prompt(sentencepiece_model, prompt, text):
-    prompter = prompter_of(sentencepiece_model)
-    (job,) = prompter.completions([prompt], Options(), Extras())
+    builder = prompter_of(sentencepiece_model)
+    (job,) = builder.completions([prompt], Options(), Extras())
     reader = ChoiceReader(job.reading, 0)
-    output = prompter.tokenizer.encode("ab 界🦉", add_special_tokens=False)
+    output = builder.tokenizer.encode("ab 界🦉", add_special_tokens=False)
     assert "".join(reader.read(Token(0, *each)).text for each in enumerate(output)) == text
 
 

@@ -5,7 +5,7 @@ import contextvars
 from concurrent.futures import Future
 from types import SimpleNamespace
 
-from batonkv.engine.runner import StepResult
+from batonkv.engine.execution.runner import StepResult
 from batonkv.kvtransfer.transport import Transport
 from batonkv.protocol.transfer import Destination
 from support.faults.world import current

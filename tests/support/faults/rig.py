@@ -21,7 +21,7 @@ from batonkv.node.storage import Storage
 from batonkv.protocol.cluster import Fingerprint
 from batonkv.router.contract import Caller
 from batonkv.router.fleet import LiveFleet
-from batonkv.router.members import Members
+from batonkv.router.links import NodeLinks
 from batonkv.router.settings import FleetSettings
 from batonkv.scheduling.settings import SchedulerSettings
 from support.faults.hardware import TagMemory, TagRunner, TagTransport
@@ -91,19 +91,17 @@ class Rig:
         )
         self.routers.append(fleet := LiveFleet(settings, CollectorRegistry(), None))
         urls = frozenset(f"http://{host}" for host in self.nodes)
-        SimProcess("router").start(fleet.members.run(StaticDiscovery(urls)))
+        SimProcess("router").start(fleet.nodes.run(StaticDiscovery(urls)))
         await self.linked()
         return fleet
 
     def linked(self):
         lives = {node.info.boot_id for node in self.nodes.values()}
-        return until(
-            lambda: all({v.boot_id for v in r.members.links} == lives for r in self.routers)
-        )
+        return until(lambda: all({v.boot_id for v in r.nodes.links} == lives for r in self.routers))
 
     def is_empty(self):
         cores = [node.core for node in self.nodes.values() if not node.process.dead]
-        views = [view for fleet in self.routers for view in fleet.members.links]
+        views = [view for fleet in self.routers for view in fleet.nodes.links]
         busy = (not c.idle or c.store.pool.num_active or c.store.tier.num_active for c in cores)
         return not any(busy) and not any(
             v.load.sequences or v.load.queued or v.promised for v in views
@@ -158,7 +156,7 @@ class Rig:
             if self.random.random() >= self.lost_index_updates:
                 apply(index, *update)
 
-        async def describe(members, url, http):
+        async def describe(nodes, url, http):
             node = self.nodes[url.removeprefix("http://")]
             if node.process.dead or node.process.frozen:
                 raise ConnectionRefusedError
@@ -168,7 +166,7 @@ class Rig:
         yield patch("asyncio.start_server", self.network.start_server)
         yield patch("batonkv.node.node.FetchSettings", partial(FetchSettings, **self._leases))
         yield patch("httpx.AsyncClient", lambda **_: nullcontext())
-        yield patch.object(Members, "_describe", describe)
+        yield patch.object(NodeLinks, "_describe", describe)
         yield patch.object(MemoryIndex, "apply", apply)
 
 

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from contextlib import suppress
 
-from batonkv.protocol.errors import RequestError
+from batonkv.common.errors import RequestError
 from batonkv.protocol.generation import Request, Sampling
 from support.faults.rig import Rig
 from support.tags import TAG_VOCAB

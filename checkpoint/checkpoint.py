@@ -1,0 +1,51 @@
+"""A model's folder, and what its small files say."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ..common.errors import StartupError
+from .config import DType, ModelConfig
+from .files import read_json
+from .reading import ConfigOptions, read_config
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: ModelConfig
+    stored_dtype: str | None
+    eos_token_ids: frozenset[int]  # from both config files; the tokenizer may know one more
+    generation_config: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path, options: ConfigOptions | None = None) -> "Checkpoint":
+        options = options or ConfigOptions()
+        raw = options.overridden(read_json(folder / "config.json"))
+        generation_path = folder / "generation_config.json"
+        generation = read_json(generation_path) if generation_path.exists() else {}
+        config = read_config(folder, raw, options)
+        eos = _eos_ids(raw, folder / "config.json") | _eos_ids(generation, generation_path)
+        return cls(folder, config, raw.get("dtype") or raw.get("torch_dtype"), eos, generation)
+
+    def resolve_dtype(self, requested: DType | Literal["auto"]) -> DType:
+        if self.config.overflows_float16 and requested == "float16":
+            raise StartupError("this model's activations overflow --dtype float16; use bfloat16")
+        if requested != "auto":
+            return requested
+        half = self.stored_dtype == "float16" and not self.config.overflows_float16
+        return "float16" if half else "bfloat16"
+
+    def resolve_max_model_len(self, requested: int | None) -> int:
+        trained = self.config.max_position_embeddings
+        if requested is not None and requested > trained:
+            raise StartupError(f"--max-model-len {requested} is past the model's {trained} tokens")
+        return requested or trained
+
+
+def _eos_ids(raw: dict[str, Any], path: Path) -> frozenset[int]:
+    ids = raw.get("eos_token_id")
+    ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
+    if not all(isinstance(token, int) for token in ids):
+        raise StartupError(f"{path}: eos_token_id must be a token id or a list of them")
+    return frozenset(ids)

@@ -1,0 +1,162 @@
+"""`batonkv serve`: starting, restarting and stopping a router and its nodes on one machine."""
+
+import asyncio
+import logging
+import os
+import secrets
+import signal
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+import httpx
+
+from ...checkpoint.checkpoint import Checkpoint
+from ...checkpoint.files import find_model
+from ...common.errors import StartupError
+from ...common.machine import usable_cores
+from ...common.sockets import http_url, listen, local_host
+from ...protocol.connection import SECRET_VARIABLE
+from ..flags import (
+    API_KEY_VARIABLE,
+    REDIS_URL_VARIABLE,
+    EngineFlags,
+    NodeFlags,
+    ProcessFlags,
+    RouterFlags,
+)
+from ..groups import as_arguments
+from ..logs import LogRelay, configure_logging
+from .child import Child
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+_BACKOFF_S = 0.25, 30.0
+_STABLE_AFTER_S = 60.0
+_EXIT_MARGIN_S = 2.0
+
+
+def launch(
+    model: str,
+    roles: list[str],
+    process: ProcessFlags,
+    engine: EngineFlags,
+    node: NodeFlags,
+    router: RouterFlags,
+    *,
+    sample_chat: bool,
+) -> None:
+    configure_logging("launcher", process.log_level, process.log_format)
+    front = listen(process.host, process.port)
+    folder = find_model(model, process.revision, weights=engine.load_format != "dummy")
+    Checkpoint.open(folder).resolve_max_model_len(process.max_model_len)
+
+    # Secrets travel in the environment, which other users cannot list as they can arguments.
+    private = {API_KEY_VARIABLE: router.api_key, REDIS_URL_VARIABLE: process.redis_url}
+    environment = os.environ | {name: value for name, value in private.items() if value}
+    environment[SECRET_VARIABLE] = os.environ.get(SECRET_VARIABLE) or secrets.token_hex(32)
+    names = process.served_model_name or [model]
+    shared = replace(process, host=_LOOPBACK, served_model_name=names, redis_url=None)
+    threads = engine.threads or max(usable_cores() // len(roles), 1)
+    engine = replace(engine, threads=threads, node_count=len(roles))
+
+    nodes = []
+    for index, role in enumerate(roles):
+        placed = replace(engine, node_index=index)
+        arguments = [role, *as_arguments(shared, placed, node), "--", str(folder)]
+        nodes.append(Child(role, arguments, environment, listen(_LOOPBACK, 0)))
+    flags = as_arguments(shared, replace(router, api_key=None, startup_wait=1e9))
+    arguments = ["router", *flags, *(f"--node={_url(child)}" for child in nodes), "--", str(folder)]
+    # The router logs a request as it ends, which is before the sample chat has ended its line.
+    chat_log = LogRelay() if sample_chat else None
+    log_fd = chat_log.sink if chat_log else None
+    launcher = _Launcher(Child("router", arguments, environment, front, log_fd=log_fd), nodes)
+    asyncio.run(launcher.run(process.shutdown_timeout, chat_log, names[0], router.api_key))
+
+
+class _Launcher:
+    def __init__(self, router: Child, nodes: list[Child]) -> None:
+        self._router, self._nodes = router, nodes
+        self._ready = False
+        self._stop = asyncio.Event()
+        self._error: str | None = None
+
+    async def run(
+        self, grace_s: float, chat_log: LogRelay | None, model: str, api_key: str | None
+    ) -> None:
+        if chat_log:
+            asyncio.get_running_loop().add_reader(chat_log.source, chat_log.pass_on)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, self._interrupt, number)
+        keepers = [asyncio.create_task(self._keep(child)) for child in (*self._nodes, self._router)]
+        greeter = asyncio.create_task(self._greet(chat_log, model, api_key))
+        await self._stop.wait()
+        greeter.cancel()
+        if self._ready:  # the router first: it needs the nodes to finish its streams
+            await _terminate([self._router], grace_s)
+            await _terminate(self._nodes, 0)
+        self._kill()
+        await asyncio.gather(*keepers)
+        if self._error:
+            raise StartupError(self._error)
+
+    def _interrupt(self, number: int) -> None:
+        if not self._stop.is_set():
+            log.info("stopping once open requests have finished; Ctrl-C stops at once")
+        elif number == signal.SIGINT:
+            self._kill()
+        self._stop.set()
+
+    def _kill(self) -> None:
+        for child in (self._router, *self._nodes):
+            child.signal(signal.SIGKILL)
+
+    async def _keep(self, child: Child) -> None:
+        shortest_s, longest_s = _BACKOFF_S
+        delay_s = shortest_s
+        while not self._stop.is_set():
+            started = time.monotonic()
+            status, problem = await child.run()
+            if self._stop.is_set():
+                return
+            ending = problem or (signal.strsignal(-status) if status < 0 else f"status {status}")
+            if not self._ready:
+                self._error = problem or f"the {child.name} process exited while starting: {ending}"
+                self._stop.set()
+                return
+            if time.monotonic() - started > _STABLE_AFTER_S:
+                delay_s = shortest_s
+            log.warning(
+                "%s at %s exited (%s); again in %g s", child.name, _url(child), ending, delay_s
+            )
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stop.wait(), delay_s)
+            delay_s = min(2 * delay_s, longest_s)
+
+    async def _greet(self, chat_log: LogRelay | None, model: str, api_key: str | None) -> None:
+        url = _url(self._router)
+        async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as http:
+            while not self._ready:
+                await asyncio.sleep(0.02)
+                with suppress(httpx.HTTPError):
+                    self._ready = (await http.get("/ready")).is_success
+            log.info("ready: %s/v1 serves %s", url, model)
+            if chat_log:
+                from .sample_chat import show_sample_chat
+
+                await show_sample_chat(http, model, api_key, chat_log)
+
+
+async def _terminate(children: list[Child], grace_s: float) -> None:
+    for child in children:
+        child.signal(signal.SIGTERM)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(grace_s + _EXIT_MARGIN_S):
+            for child in children:
+                await child.wait()
+
+
+def _url(child: Child) -> str:
+    return http_url(local_host(child.listener), child.listener.getsockname()[1])

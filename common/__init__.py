@@ -1,0 +1,1 @@
+"""What every process needs: errors, sockets, and the limits of its machine."""

@@ -1,0 +1,1 @@
+"""Running a step's plan on a device, or on several ranks."""

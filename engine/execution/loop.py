@@ -1,0 +1,44 @@
+"""The step loop: the next step is planned and launched before the last one's tokens are read."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
+from ...scheduling.step import Step
+from .runner import Runner, StepResult
+
+
+class StepLoop:
+    """Never blocks unless asked to, so that an event loop can drive it."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        plan: Callable[[], Step | None],
+        complete: Callable[[StepResult], None],
+        *,
+        overlap: bool,
+        on_step_done: Callable[[], object] = lambda: None,  # called on the runner's thread
+    ) -> None:
+        self._runner, self._plan, self._complete = runner, plan, complete
+        self._depth = 2 if overlap else 1
+        self._on_step_done = on_step_done
+        self._in_flight: deque[Future[StepResult]] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._in_flight)
+
+    def advance(self) -> None:
+        """Take in the steps that are done, and launch as many as may be in flight."""
+        while self._in_flight and self._in_flight[0].done():
+            self._complete(self._in_flight.popleft().result())
+        while len(self._in_flight) < self._depth and (step := self._plan()):
+            future = self._runner.launch(step)
+            future.add_done_callback(lambda _: self._on_step_done())
+            self._in_flight.append(future)
+
+    def wait(self) -> None:
+        """Block until `advance` has a step to take in."""
+        if self._in_flight:
+            wait([self._in_flight[0]])

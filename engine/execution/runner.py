@@ -1,0 +1,137 @@
+"""Runs steps on the model, in order, on a thread of its own.
+
+On a GPU that thread only queues work, and never waits for the device. A second thread waits for
+each step's end and reads its tokens, while the next step runs.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...kernels.backend import Batch
+from ...kernels.device import Mark, SideStream, bind_thread, upload
+from ...models.decoder import Model
+from ...scheduling.settings import SchedulerSettings
+from ...scheduling.step import PENDING, Result, SampleRequest, Step
+from ..proposers.verify import draws_after_drafts, one_token_a_chunk, up_to_first_wrong_draft
+from ..sampling.grammar import Grammars
+from ..sampling.sampler import SampledTokens, Sampler
+from ..sampling.scores import PromptScores
+from .capture import checked_capture
+from .inputs import InputBuffers
+from .lora import Adapters
+
+
+@dataclass(frozen=True)
+class StepResult:
+    sampled: list[Result]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class _Queued:
+    step: Step
+    prompts: PromptScores
+    drawn: SampledTokens | None
+    start: Mark
+    end: Mark
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Model,
+        pool: Tensor,
+        settings: SchedulerSettings,
+        capture: bool = True,
+        grammars: Grammars | None = None,
+        adapters: Adapters | None = None,
+    ) -> None:
+        self._model, self._pool, self._backend = model, pool, model.backend
+        self._device = device = self._backend.device
+        self._inputs = InputBuffers(settings, device)
+        self._adapters, self._max_rows = adapters or Adapters(model), settings.max_num_seqs
+        capture &= model.shard.can_replay
+        eager = partial(model.forward, pool=pool)
+        captured = checked_capture(model, eager, self._inputs, settings) if capture else eager
+        self._forward, self.capture_failed = captured or eager, captured is None
+        self._sampler = Sampler(self._backend, grammars)
+        self._last: SampledTokens | None = None
+        self._thread = self._reader = ThreadPoolExecutor(1, "compute", bind_thread, (device,))
+        if device.type != "cpu":
+            self._reader = ThreadPoolExecutor(1, "results", bind_thread, (device,))
+        self._read_stream = SideStream(device)
+        self.followers: list[Callable[[Step], None]] = []  # the other ranks run each step too
+
+    def launch(self, step: Step) -> Future[StepResult]:
+        for follower in self.followers:
+            follower(step)
+        return self._reader.submit(self._read, self._thread.submit(self._queue, step))
+
+    @torch.inference_mode()
+    def _queue(self, step: Step) -> _Queued:
+        start = Mark(self._device)
+        if step.copies:
+            sources, targets = self._indices(step.copies).unbind(1)
+            self._backend.copy_blocks(self._pool, sources, targets)
+        batch = self._inputs.load(self._with_drafts_apart(step))
+        self._fill_pending(step, batch)
+        project = self._adapters.projector(step)
+        hidden = (
+            self._model.forward(batch, self._pool, project) if project else self._forward(batch)
+        )
+        prompts = PromptScores(step, hidden, self._model.logits)
+        self._last = self._sample(step, hidden)
+        return _Queued(step, prompts, self._last, start, end=Mark(self._device))
+
+    @torch.inference_mode()
+    def _read(self, queueing: Future[_Queued]) -> StepResult:
+        queued = queueing.result()
+        queued.end.wait()
+        with self._read_stream.current():  # the steps' own stream has the next one in it by now
+            sampled: list[Result] = [*queued.prompts.read()]
+            drawn = queued.drawn.read() if queued.drawn else []
+        sampled += up_to_first_wrong_draft(queued.step, drawn) if queued.step.num_drafts else drawn
+        return StepResult(sampled, queued.end.seconds_since(queued.start))
+
+    def _with_drafts_apart(self, step: Step) -> Step:
+        split = step.num_drafts and self._backend.prefers_lone_tokens
+        return one_token_a_chunk(step) if split and step.num_tokens <= self._max_rows else step
+
+    def _fill_pending(self, step: Step, batch: Batch) -> None:
+        """Feed in the last step's tokens, which the scheduler had not seen when it planned this."""
+        if self._last is None:
+            return
+        drawn_row = {sequence: row for row, sequence in enumerate(self._last.draws)}
+        moves, row = [], 0
+        for chunk in step.chunks:
+            if chunk.tokens[0] == PENDING:
+                moves.append((drawn_row[chunk.sequence], row))
+            row += len(chunk.tokens)
+        if len(moves) == row == len(drawn_row) and all(a == b for a, b in moves):
+            batch.token_ids.copy_(self._last.tokens)  # the same streams go on, as they mostly do
+        elif moves:
+            sources, targets = self._indices(moves).unbind(1)
+            batch.token_ids[targets] = self._last.tokens[sources]
+
+    def _sample(self, step: Step, hidden: Tensor) -> SampledTokens | None:
+        draws, rows, end = dict[int, SampleRequest](), list[int](), 0
+        for chunk in step.chunks:
+            end += len(chunk.tokens)
+            if chunk.draw:
+                draws[chunk.sequence] = chunk.draw
+                rows += range(end - 1 - chunk.drafts, end)
+            if chunk.drafts:
+                draws |= draws_after_drafts(chunk)
+        if not draws:
+            return None
+        if len(rows) < len(hidden):
+            hidden = hidden[self._indices(rows)]
+        return self._sampler.sample(self._model.logits(hidden), draws)
+
+    def _indices(self, values: list[int] | list[tuple[int, int]]) -> Tensor:
+        return upload(values, torch.int64, self._device)

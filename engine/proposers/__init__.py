@@ -1,0 +1,1 @@
+"""Speculation: tokens that are guessed, and then checked in one step."""

@@ -1,0 +1,1 @@
+"""Which code runs a checkpoint: a file for each tuned lineage, and the general tier."""

@@ -1,0 +1,139 @@
+"""LoRA adapters give peft's logits, and never each other's KV."""
+
+import shutil
+
+import pytest
+
+from batonkv.checkpoint.adapter import Adapter, open_adapters
+from batonkv.common.errors import StartupError
+from batonkv.protocol.hashing import root_hash
+from support.adapters import peft_reference, save_adapter
+from support.batch_run import BatchRun
+from support.families import edited_copy, save_family
+from support.models import ids, reference_logprobs
+from support.nodes import assert_same_logits, generate, scored_request, small_engine, with_nodes
+
+PROMPT = ids(40)
+# Some parts of a stacked projection and not others, each with its own rank and scale.
+UNEVEN = {
+    "target_modules": ["q_proj", "v_proj", "up_proj"],
+    "use_rslora": True,
+    "rank_pattern": {"v_proj": 3},
+    "alpha_pattern": {r"layers\.1\.mlp\.up_proj": 2},
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tiny_model, tmp_path_factory):
+    return {
+        "all": save_adapter(tiny_model, tmp_path_factory.mktemp("all")),
+        "uneven": save_adapter(tiny_model, tmp_path_factory.mktemp("uneven"), 1, **UNEVEN),
+    }
+
+
+@pytest.fixture(scope="module")
+def adapters(folders):
+    return open_adapters(f"{name}={folder}" for name, folder in folders.items())
+
+
+def reconfigured(folder, to, **changes):
+    return edited_copy(folder, to, file="adapter_config.json", **changes)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+def test_a_batch_of_base_model_and_two_adapters_matches_peft(
+    tiny_model, folders, adapters, kernels
+):
+    run = BatchRun(small_engine(tiny_model, adapters, kernels=kernels))
+    digests = [adapters["all"].digest, "", adapters["uneven"].digest, adapters["all"].digest]
+    references = [peft_reference(folders["all"]), reference_logprobs]
+    references += [peft_reference(folders["uneven"]), references[0]]
+    answers = run(*(scored_request(PROMPT, 8, adapter=digest) for digest in digests))
+    for tokens, reference in zip(answers, references, strict=True):
+        assert_same_logits(tiny_model, PROMPT, tokens, reference)
+    assert any({chunk.adapter for chunk in step.chunks} == set(digests) for step in run.steps)
+    # Only the second request for an adapter finds the prompt's two full blocks.
+    assert run.scheduler.cache.counts.prompt["local"] == 32
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mixtral"])
+def test_adapters_work_on_other_families(tmp_path, family):
+    model = save_family(tmp_path / "model", family)
+    folder = save_adapter(model, tmp_path / "adapter", target_modules=["k_proj", "o_proj"])
+    adapter = Adapter.open(folder)
+    request = scored_request(PROMPT, adapter=adapter.digest)
+    tokens = generate(small_engine(model, {"name": adapter}), request)
+    assert_same_logits(model, PROMPT, tokens, peft_reference(folder))
+
+
+def test_only_nodes_that_have_an_adapter_compute_for_it(tiny_model, folders, adapters):
+    first, second = (scored_request(ids(40, s), adapter=adapters["all"].digest) for s in (1, 2))
+
+    async def scenario(prefill, decode, lacking):
+        assert (await lacking.generate(first)).kind == "unable"
+        answers = await decode.generate(first, prefill), await decode.generate(second, lacking)
+        assert decode.prompt_tokens("fetched") == 39 and not lacking.prompt_tokens("computed")
+        return answers
+
+    engines = [small_engine(tiny_model, each) for each in (adapters, adapters, {})]
+    for request, tokens in zip((first, second), with_nodes(engines, scenario), strict=True):
+        assert_same_logits(tiny_model, request.prompt, tokens, peft_reference(folders["all"]))
+
+
+def test_a_digest_follows_weights_and_scale_but_not_the_folder(tiny_model, folders, tmp_path):
+    digest = Adapter.open(folders["all"]).digest
+    moved = reconfigured(folders["all"], tmp_path / "a=b", base_model_name_or_path="elsewhere")
+    assert open_adapters([f"other={moved}"])["other"].digest == digest
+    assert Adapter.open(reconfigured(moved, tmp_path / "scaled", lora_alpha=9)).digest != digest
+    assert Adapter.open(save_adapter(tiny_model, tmp_path / "retrained", 5)).digest != digest
+
+
+def test_no_salt_can_pass_for_an_adapter():
+    roots = [root_hash(), root_hash("", "ab"), root_hash("ab"), root_hash("ab", "ab")]
+    assert len({*roots, root_hash("adapter:ab salt:")}) == 5
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"peft_type": "IA3"},
+        {"use_dora": True},
+        {"bias": "all"},
+        {"lora_bias": True},
+        {"fan_in_fan_out": True},
+        {"modules_to_save": ["lm_head"]},
+        {"init_lora_weights": "pissa"},
+        {"layer_replication": [[0, 2], [1, 2]]},
+        {"alora_invocation_tokens": [5]},
+        {"an_option_of_next_year": 1},
+        {"lora_alpha": None},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_an_option_that_is_not_implemented_is_refused_by_name(folders, tmp_path, option):
+    with pytest.raises(StartupError, match=next(iter(option))):
+        Adapter.open(reconfigured(folders["all"], tmp_path, **option))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_tensors_that_fit_no_projection_are_refused_by_name(tiny_model, folders, tmp_path):
+    for folder, named in [
+        (save_adapter(tiny_model, tmp_path / "head", target_modules=["lm_head"]), "lm_head"),
+        (reconfigured(folders["all"], tmp_path / "rank", r=5), r"rank/.*q_proj\.lora_A.*shape"),
+    ]:
+        with pytest.raises(StartupError, match=named):
+            small_engine(tiny_model, {"name": Adapter.open(folder)})
+
+
+def test_bad_lora_modules_are_named(folders, tmp_path):
+    good = f"sql={folders['all']}"
+    shutil.copy(folders["all"] / "adapter_config.json", tmp_path)
+    for modules, named in [
+        (["sql"], "NAME=PATH"),
+        ([good, good], "sql is used twice"),
+        ([f"base={folders['all']}"], "base is used twice"),
+        ([f"sql={tmp_path / 'absent'}"], "adapter_config.json"),
+        ([f"sql={tmp_path}"], "adapter_model.safetensors"),
+    ]:
+        with pytest.raises(StartupError, match=named):
+            open_adapters(modules, taken=["base"])

@@ -1,0 +1,176 @@
+"""Slices of a model, and of its KV, for more sizes than there is time to start processes for."""
+
+import asyncio
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from threading import Barrier, current_thread
+
+import pytest
+import torch
+
+from batonkv.checkpoint.checkpoint import Checkpoint
+from batonkv.common.errors import ProtocolError, StartupError
+from batonkv.common.sockets import listen
+from batonkv.engine.engine import load_engine
+from batonkv.engine.execution import ranks as collectives
+from batonkv.engine.settings import EngineSettings
+from batonkv.kernels.choice import choose_backend
+from batonkv.kernels.cpu.backend import CpuBackend
+from batonkv.kernels.scattered import scattered_batch
+from batonkv.kvtransfer.choice import open_transports
+from batonkv.kvtransfer.ranks import OwnRank, Ranks, RankTransport, memory_by_head
+from batonkv.layers.sharding import Shard
+from batonkv.layers.weights import StoredWeights
+from batonkv.models.decoder import Model
+from support.families import save_family
+from support.fleet import NIXL_ON_LOOPBACK
+
+CPU = torch.device("cpu")
+
+
+class Threads:
+    """In place of torch.distributed, with a thread for each rank."""
+
+    def __init__(self, size):
+        self._barrier, self._offered = Barrier(size, timeout=60), {}
+
+    def all_gather(self, parts, own):
+        self._offered[current_thread().rank] = own.clone()
+        self._barrier.wait()
+        parts[:] = [tensor for _, tensor in sorted(self._offered.items())]
+        self._barrier.wait()
+
+    def all_reduce(self, tensor):
+        self.all_gather(parts := [], tensor)
+        tensor.copy_(sum(parts))
+
+    def broadcast(self, tensor, source):
+        self.all_gather(parts := [], tensor)
+        tensor.copy_(parts[source])
+
+
+@pytest.mark.parametrize("family", ["llama2", "qwen2", "granite", "gemma3", "mixtral"])
+def test_four_ranks_hold_a_quarter_each_and_compute_the_whole(tmp_path, monkeypatch, family):
+    config = Checkpoint.open(save_family(tmp_path, family)).config
+    monkeypatch.setattr(collectives, "distributed", Threads(4))
+
+    def run(shard):
+        current_thread().rank = shard.rank
+        backend, weights = choose_backend("auto", CPU, 1), StoredWeights(tmp_path)
+        model = Model(config, weights, backend, torch.float32, 64, shard)
+        batch, blocks = scattered_batch([(45, 45), (3, 3)])
+        pool = torch.zeros(model.kv_shape(blocks, 16))
+        return model, model.logits(model.forward(batch, pool)), pool
+
+    shards = [collectives.RankShard(rank, 4, device=CPU) for rank in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        whole, expected, whole_pool = threads.submit(run, Shard()).result()
+        results = list(threads.map(run, shards))
+    for shard, (model, logits, pool) in zip(shards, results, strict=True):
+        torch.testing.assert_close(logits, expected, rtol=0, atol=2e-4)
+        own = whole_pool[:, list(shard.heads(config.num_key_value_heads))]
+        torch.testing.assert_close(pool, own, rtol=0, atol=2e-4)
+        assert model.weights_digest == whole.weights_digest
+        assert model.weight_bytes < 0.35 * whole.weight_bytes  # replicated KV heads are the rest
+
+
+def load_second_rank(model, shard=Shard):
+    settings = EngineSettings(device="cpu", kernels="cpu", threads=1, num_blocks=16)
+    return load_engine(Checkpoint.open(model), settings, shard=shard(1, 2))
+
+
+def fail(*_, **__):
+    raise RuntimeError("a fault\nin two lines")
+
+
+def test_a_rank_does_not_fall_back_to_plainer_kernels_alone(tiny_model, monkeypatch):
+    class AmongHealthyRanks(Shard):
+        def smallest(self, value):
+            return 0
+
+    monkeypatch.setattr("batonkv.engine.engine.check_kernels", fail)
+    with pytest.raises(StartupError, match=r"on rank 1 but not on every rank.*--kernels reference"):
+        load_second_rank(tiny_model, AmongHealthyRanks)
+
+
+def test_a_rank_that_cannot_capture_does_not_go_on_alone(tiny_model, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "capture", fail)
+    with pytest.raises(StartupError, match=r"a fault\); use --enforce-eager$"):
+        load_second_rank(tiny_model)
+
+
+class Side:
+    """One node's ranks, each with its own real transport."""
+
+    def __init__(self, name, whole, size):
+        heads = whole.shape[1]
+        self.shares = [list(Shard(rank, size).heads(heads)) for rank in range(size)]
+        self.pools = [whole[:, share].contiguous() for share in self.shares]
+        memories = [memory_by_head(pool, None) for pool in self.pools]
+        self._own = [
+            OwnRank(m, open_transports(name, m, listen("127.0.0.1", 0), secrets.token_hex(4)))
+            for m in memories
+        ]
+        self.transport = RankTransport(self._own[0].transports[name], Ranks(self._own, heads))
+
+    async def aclose(self):
+        for rank in self._own:
+            await rank.transports["tcp"].close()
+
+
+@pytest.mark.parametrize(
+    ("name", "heads", "holder_ranks", "receiver_ranks"),
+    [
+        ("tcp", 8, 2, 4),
+        ("tcp", 8, 4, 1),
+        ("tcp", 6, 2, 3),
+        ("tcp", 2, 4, 1),
+        ("tcp", 2, 1, 4),
+        ("tcp", 2, 8, 4),
+        ("nixl", 4, 1, 2),
+    ],
+)
+def test_each_rank_receives_its_own_heads(monkeypatch, name, heads, holder_ranks, receiver_ranks):
+    if name == "nixl":
+        pytest.importorskip("nixl")
+        for variable, value in NIXL_ON_LOOPBACK.items():
+            monkeypatch.setenv(variable, value)
+    source = torch.randn(6, heads, 40, generator=torch.Generator().manual_seed(0))
+    expected = torch.zeros_like(source)
+    expected[[5, 0, 1]] = source[[2, 3, 0]]
+
+    async def run():
+        async with (
+            aclosing(Side(name, source, holder_ranks)) as holder,
+            aclosing(Side(name, torch.zeros_like(source), receiver_ranks)) as receiver,
+        ):
+            destination = receiver.transport.expect([5, 0, 1])
+            announced = await receiver.transport.announce(destination, holder_ranks)
+            await holder.transport.write([2, 3, 0], announced, "127.0.0.1")
+            await receiver.transport.forget(destination)
+            for share, pool in zip(receiver.shares, receiver.pools, strict=True):
+                assert torch.equal(pool, expected[:, share])
+
+    asyncio.run(run())
+
+
+def test_no_rank_takes_a_write_that_was_called_off_or_cut_for_other_ranks():
+    async def run():
+        async with (
+            aclosing(Side("tcp", torch.ones(2, 4, 40), 4)) as holder,
+            aclosing(Side("tcp", torch.zeros(2, 4, 40), 2)) as receiver,
+        ):
+            destination = receiver.transport.expect([0])
+            announcing = asyncio.create_task(receiver.transport.announce(destination, 4))
+            await asyncio.sleep(0)  # the ranks have not answered yet
+            await receiver.transport.forget(destination)
+            with pytest.raises(ConnectionError):
+                await holder.transport.write([1], await announcing, "127.0.0.1")
+
+            miscut = await receiver.transport.announce(receiver.transport.expect([0]), 1)
+            with pytest.raises(ProtocolError, match="no rank"):
+                await holder.transport.write([1], miscut, "127.0.0.1")
+            assert not any(pool.any() for pool in receiver.pools)
+
+    asyncio.run(run())

@@ -1,0 +1,227 @@
+"""What a caller asks for, checked and turned into a request for an engine."""
+
+import logging
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..common.errors import RequestError, prompt_too_long
+from ..protocol.generation import Request, Sampling
+from .chat import Chat, Function
+from .checked import bad_field
+from .grammar import GrammarWriter
+from .options import Options, SamplingDefaults
+from .reader import Reading
+from .reasoning import END_THINK, THINK, Thinking
+from .tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+# Beams are ranked by the model's own logprobs, so these may take only values that change nothing.
+_NO_EFFECT_ON_BEAMS: dict[str, tuple[object, ...]] = {
+    "temperature": (0, 1),
+    "top_k": (0, -1),
+    "top_p": (1,),
+    "min_p": (0,),
+    "repetition_penalty": (1,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "logit_bias": ({},),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    reading: Reading
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What each dialect asks for in words of its own."""
+
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    add_special_tokens: bool | None = None  # by default to a text, and not to a chat
+    format_param: str = "structured_outputs"  # the field to blame for a bad schema
+
+
+@dataclass(frozen=True)
+class RequestBuilder:
+    tokenizer: Tokenizer
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    defaults: SamplingDefaults
+    context_tokens: int
+    adapter: str = ""  # the digest of the LoRA adapter that its requests are for
+
+    @classmethod
+    def of_model(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> "RequestBuilder":
+        defaults = SamplingDefaults.of_model(checkpoint.generation_config)
+        if changed := msgspec.to_builtins(defaults):
+            log.info("sampling defaults from generation_config.json: %s", changed)
+        config = checkpoint.config
+        named = checkpoint.eos_token_ids | {tokenizer.eos_token_id}
+        eos = frozenset(i for i in named if i is not None and 0 <= i < config.vocab_size)
+        return cls(tokenizer, config.vocab_size, eos, defaults, config.max_position_embeddings)
+
+    def completions(
+        self, prompts: list[str | list[int]], options: Options, extras: Extras
+    ) -> list[Job]:
+        grammar = None
+        if options.structured_outputs:
+            writer = GrammarWriter(self.tokenizer.vocabulary)
+            writer.allow_format(options.structured_outputs, extras.format_param)
+            grammar = writer.finish("over")
+        special = self.tokenizer.vocabulary.special_ids
+        jobs = []
+        for prompt in prompts:
+            if isinstance(prompt, str):
+                prompt = self.encode(prompt, extras.add_special_tokens is not False, "prompt")
+            request = self._request(prompt, "prompt", options, extras, grammar)
+            starts_text = not grammar and special.issuperset(prompt)
+            jobs.append(Job(request, self._reading(options, starts_text)))
+        return jobs
+
+    def chat(self, chat: Chat, options: Options, extras: Extras) -> Job:
+        template, vocabulary = self.tokenizer.template, self.tokenizer.vocabulary
+        tools = chat.callable_tools()
+        text = template.render(chat)
+        prompt = self.encode(text, bool(extras.add_special_tokens), chat.param)
+
+        thinking: Thinking = "possible"
+        if text.rstrip().endswith(THINK):
+            thinking = "open"
+        elif chat.continue_final_message or text.rstrip().endswith(END_THINK):
+            thinking = "over"
+        grammar = None
+        if writer := self._chat_grammar(chat, tools, options, extras):
+            if thinking == "possible" and not template.thinks:
+                thinking = "over"
+            grammar = writer.finish(thinking)
+
+        reading = self._reading(options, not grammar and not chat.continue_final_message)
+        markers = template.call_format.markers if tools else []
+        markers += [THINK, END_THINK] if thinking != "over" else []
+        reading = replace(
+            reading,
+            hidden=reading.hidden - {vocabulary.markers.get(marker) for marker in markers},
+            thinking=thinking,
+            call_format=template.call_format if tools else None,
+            tool_names={tool.name for tool in tools},
+            only_one_call=not chat.allows_several_calls,
+        )
+        return Job(self._request(prompt, chat.param, options, extras, grammar), reading)
+
+    def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
+        # Tokenising takes many times the text's size in memory, so a hopeless text is not tried.
+        fewest_tokens = len(text) // self.tokenizer.longest_token_bytes
+        if len(text) > 1_000_000 and fewest_tokens >= self.context_tokens:
+            error = prompt_too_long(fewest_tokens, self.context_tokens, param)
+            message = error.message.replace(": ", ": at least ", 1)
+            raise RequestError(message, param=param, code=error.code)
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def check_ids(self, tokens: Collection[int], param: str) -> None:
+        if tokens and (min(tokens) < 0 or max(tokens) >= self.vocab_size):
+            raise bad_field(param, f"token ids must be from 0 to {self.vocab_size - 1}")
+
+    def _chat_grammar(
+        self, chat: Chat, tools: list[Function], options: Options, extras: Extras
+    ) -> GrammarWriter | None:
+        required = chat.tool_choice == "required"
+        wanted = options.structured_outputs
+        if not (wanted or required or any(tool.strict for tool in tools)):
+            return None
+        writer = GrammarWriter(self.tokenizer.vocabulary)
+        if wanted and not required:
+            writer.allow_format(wanted, extras.format_param)
+        if tools:
+            writer.allow_calls(
+                tools,
+                self.tokenizer.template.call_format,
+                parallel=chat.allows_several_calls,
+                forced=required or wanted is not None,
+            )
+        return writer
+
+    def _reading(self, options: Options, starts_text: bool) -> Reading:
+        vocabulary = self.tokenizer.vocabulary
+        return Reading(
+            vocabulary=vocabulary,
+            hidden=vocabulary.special_ids if options.skip_special_tokens else frozenset(),
+            starts_text=starts_text,
+            stop_strings=options.stop_strings,
+            keep_stop=options.include_stop_str_in_output,
+            min_tokens=options.min_tokens,
+        )
+
+    def _request(
+        self, prompt: list[int], param: str, options: Options, extras: Extras, grammar: str | None
+    ) -> Request:
+        if not prompt:
+            raise bad_field(param, "must hold at least one token")
+        room = self.context_tokens - len(prompt)
+        if room < 1:
+            raise prompt_too_long(len(prompt), self.context_tokens, param)
+        self.check_ids(prompt, param)
+        self.check_ids(options.stop_token_ids, "stop_token_ids")
+        self.check_ids(options.logit_bias, "logit_bias")
+        _check_combination(options, grammar is not None)
+        ends = frozenset(options.stop_token_ids) | (
+            set() if options.ignore_eos else self.eos_token_ids
+        )
+        if grammar and not ends:
+            raise bad_field("stop_token_ids", "structured output needs a token to end with")
+        if options.min_tokens and len(ends) == self.vocab_size:
+            raise bad_field("min_tokens", "cannot be met when every token stops")
+
+        if options.use_beam_search and options.n + len(ends) > self.vocab_size:
+            raise bad_field("n", "there are more beams than tokens that do not stop")
+
+        max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
+        # A model's defaults are advice on drawing at random, which beam search does not do.
+        chosen = (SamplingDefaults() if options.use_beam_search else self.defaults).under(options)
+        sampling = Sampling(
+            max_tokens=max(max_tokens, 1),  # an engine always samples; the caller drops the token
+            min_tokens=min(options.min_tokens, max_tokens),
+            seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
+            n=options.n,
+            temperature=chosen.temperature,
+            top_k=1 if chosen.top_p == 0 else min(max(chosen.top_k, 0), self.vocab_size),
+            top_p=chosen.top_p or 1.0,
+            min_p=chosen.min_p,
+            repetition_penalty=chosen.repetition_penalty,
+            presence_penalty=options.presence_penalty,
+            frequency_penalty=options.frequency_penalty,
+            logit_bias=options.logit_bias,
+            stop_token_ids=ends,
+            logprobs=extras.logprobs,
+            prompt_logprobs=extras.prompt_logprobs,
+            grammar=grammar,
+            beam_search=options.use_beam_search,
+            length_penalty=options.length_penalty,
+        )
+        return Request(
+            prompt=prompt,
+            sampling=sampling,
+            priority=options.priority,
+            cache_salt=options.cache_salt,
+            adapter=self.adapter,
+        )
+
+
+def _check_combination(options: Options, has_grammar: bool) -> None:
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+        raise bad_field("min_tokens", "must not be more than max_tokens")
+    if options.length_penalty != 1 and not options.use_beam_search:
+        raise bad_field("length_penalty", "needs use_beam_search")
+    for name, neutral in _NO_EFFECT_ON_BEAMS.items():
+        if options.use_beam_search and getattr(options, name) not in (None, *neutral):
+            raise bad_field(name, "cannot be used with beam search")
+    for name in ("ignore_eos", "min_tokens", "use_beam_search"):
+        if has_grammar and getattr(options, name):
+            raise bad_field(name, "cannot be used with structured output or an enforced tool call")
