@@ -8,7 +8,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 INSTALL_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard kernels/cpu/src/*)
 
-.PHONY: run test gpu-check lint clean
+.PHONY: run test test-real gpu-check lint clean
 
 run: .venv/serving
 	exec $(BIN)/batonkv serve $(MODEL) --port $(PORT) --prefill 1 --decode 1 --disaggregate always --sample-chat
@@ -17,6 +17,10 @@ run: .venv/serving
 test: .venv/testing
 	$(BIN)/python tests/support/programs.py
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(PYTEST_FLAGS)
+
+test-real: .venv/testing
+	$(BIN)/python tests/support/programs.py
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m real
 
 # With GPU_PYTHON=python3 it installs nothing, and uses the packages that this Python has.
 gpu-check: $(if $(GPU_PYTHON),,.venv/testing)
