@@ -60,6 +60,7 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputs | None = None
+    thinking_token_budget: Count | None = None
     use_beam_search: bool = False
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
     priority: Priority = 0

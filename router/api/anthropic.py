@@ -19,7 +19,7 @@ from ...text.chat import (
     text_of,
 )
 from ...text.checked import bad_field
-from ...text.options import PositiveCount, StopStringList
+from ...text.options import Count, PositiveCount, StopStringList
 from ...text.request_builder import Extras, Job
 from .blocks import Block, BlockBody, BlockReply
 from .chat import effort_arguments
@@ -79,6 +79,7 @@ class AnthropicToolChoice(Struct):
 
 class ThinkingConfig(Struct):
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Count | None = None
 
 
 class OutputConfig(Struct):
@@ -271,6 +272,8 @@ def _prepare(body: MessagesRequest, context: Context) -> MessagesReply:
         stop=body.stop_sequences,
         structured_outputs=wanted.structured_outputs(param) if wanted else None,
     )
+    if body.thinking and body.thinking.budget_tokens is not None:
+        options.thinking_token_budget = body.thinking.budget_tokens
     job = context.builder.chat(body.chat(), options, Extras(format_param=param))
     return MessagesReply(job, body.stream, context)
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ...text.chat import JsonObject
-from ...text.options import CacheSalt, Options, Priority, Share, Temperature, TopK
+from ...text.options import CacheSalt, Count, Options, Priority, Share, Temperature, TopK
 from ...text.reader import Delta
 from ...text.request_builder import Job
 from .dialect import Reply
@@ -23,13 +23,14 @@ class BlockBody(Struct, kw_only=True, forbid_unknown_fields=True):
     top_p: Share | None = None
     top_k: TopK | None = None
     seed: int | None = None
+    thinking_token_budget: Count | None = None
     priority: Priority = 0
     cache_salt: CacheSalt = ""
     chat_template_kwargs: JsonObject = {}
 
     def options(self, **others: Any) -> Options:
         shared = set(BlockBody.__struct_fields__) & set(Options.__struct_fields__)
-        return Options(**{name: getattr(self, name) for name in shared}, **others)
+        return Options(**{name: getattr(self, name) for name in shared} | others)
 
 
 @dataclass
