@@ -62,7 +62,8 @@ def run_router(
         )
         fleet = LiveFleet(settings, registry, redis)
         tokenizer = Tokenizer.load(checkpoint.folder, router.chat_template, router.tool_call_parser)
-        api = ApiSettings(names, router.api_key, parse_origins(router.allowed_origins or []))
+        keys = (router.api_key,) if router.api_key else ()
+        api = ApiSettings(names, keys, parse_origins(router.allowed_origins or []))
         app = create_app(api, checkpoint, tokenizer, fleet, registry)
         settle_memory()
 

@@ -19,7 +19,7 @@ from .api import anthropic, chat, completions, responses, tokens
 from .api.body import MAX_BODY_BYTES, parse_body, read_body
 from .api.dialect import Context, Endpoint, ErrorShape, Reply, error_response, json_response
 from .api.exchange import Exchange
-from .api.gate import Gate, request_counter
+from .api.gate import Gate, request_counter, route_path
 from .api.openai import openai_error
 from .api.schema import describe_endpoints
 from .api.workers import WorkerPool
@@ -34,6 +34,7 @@ ENDPOINTS = [
 ]
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_LONGEST_GATEWAY_ID = 200
 _LARGE_BODY_BYTES = 16 << 10
 _LARGEST_BODIES_QUEUED = 16
 
@@ -41,8 +42,10 @@ _LARGEST_BODIES_QUEUED = 16
 @dataclass(frozen=True)
 class ApiSettings:
     served_model_names: tuple[str, ...]
-    api_key: str | None = None
+    api_keys: tuple[str, ...] = ()  # any one of them opens the API
     allowed_origins: tuple[str, ...] = ()
+    root_path: str = ""  # the prefix under which a proxy shows the routes
+    node_headers: bool = True  # whether replies name the nodes that served them
     keep_alive_seconds: float = 5.0
     max_body_bytes: int = MAX_BODY_BYTES
 
@@ -64,18 +67,18 @@ def create_app(
     fleet: Fleet,
     registry: CollectorRegistry,
 ) -> FastAPI:
-    app = FastAPI(title="batonkv", redoc_url=None)
+    app = FastAPI(title="batonkv", redoc_url=None, root_path=_root_path(settings.root_path))
     front = _Front(settings, RequestBuilder.of_model(checkpoint, tokenizer), fleet)
     for endpoint in ENDPOINTS:
         app.post(endpoint.path, summary=endpoint.summary)(front.handler(endpoint))
-    describe_endpoints(app, ENDPOINTS, needs_key=bool(settings.api_key))
+    describe_endpoints(app, ENDPOINTS, needs_key=bool(settings.api_keys))
     _add_model_routes(app, settings, fleet)
     _add_operator_routes(app, fleet, registry)
     for kind in (RequestError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(
         Gate,
-        api_key=settings.api_key,
+        api_keys=settings.api_keys,
         routes={getattr(route, "path", "") for route in app.routes},
         requests=request_counter(registry),
         error_shape=_error_shape,
@@ -124,9 +127,14 @@ class _Front:
             if isinstance(reply, Response):
                 return reply
             trace = _TRACEPARENT.fullmatch(request.headers.get("traceparent", ""))
-            caller = Caller(request_id, trace[0] if trace else None)
+            gateway_id = request.headers.get("x-request-id", "")[:_LONGEST_GATEWAY_ID]
+            caller = Caller(request_id, trace[0] if trace else None, gateway_id or None)
             shape = _error_shape(endpoint.path)
-            return Exchange(reply, self._fleet, caller, shape, self._settings.keep_alive_seconds)
+            keep_alive, node_headers = (
+                self._settings.keep_alive_seconds,
+                self._settings.node_headers,
+            )
+            return Exchange(reply, self._fleet, caller, shape, keep_alive, node_headers)
 
         return handle
 
@@ -194,6 +202,10 @@ def _served_name(asked: str | None, names: list[str]) -> str:
     return asked or names[0]
 
 
+def _root_path(given: str) -> str:
+    return f"/{given.strip('/')}".rstrip("/")
+
+
 def _error_shape(path: str) -> ErrorShape:
     return anthropic.anthropic_error if path.startswith("/v1/messages") else openai_error
 
@@ -205,6 +217,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']}"
         error = RequestError(message, status=error.status_code)
     assert isinstance(error, RequestError)
-    response = error_response(error, _error_shape(request.scope["path"]))
+    response = error_response(error, _error_shape(route_path(request.scope)))
     response.headers.update(headers)
     return response

@@ -13,6 +13,7 @@ class Caller:
 
     request_id: str  # the reply's x-request-id; the runs of a request with several prompts share it
     traceparent: str | None
+    gateway_id: str | None = None  # the x-request-id that the request came with
 
 
 class Run(Protocol):

@@ -61,6 +61,7 @@ class RequestRecord:
         seconds = self._phases_s | {"decode": self._last_at - self._first_at, "total": total_s}
         fields = {
             "id": self._caller.request_id,
+            "gateway_id": self._caller.gateway_id,
             "traceparent": self._caller.traceparent,
             "outcome": outcome,
             "prompt_tokens": self._prompt_tokens,

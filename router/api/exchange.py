@@ -29,6 +29,7 @@ class Exchange(Response):
         caller: Caller,
         error_shape: ErrorShape,
         keep_alive_seconds: float,
+        names_nodes: bool,
     ) -> None:
         super().__init__()
         self._reply = reply
@@ -36,6 +37,7 @@ class Exchange(Response):
         self._caller = caller
         self._error_shape = error_shape
         self._keep_alive_seconds = keep_alive_seconds
+        self._names_nodes = names_nodes
         self._runs: list[Run] = []
         self._deltas: list[Delta] = []  # of a reply that is not streamed
         self._opening = asyncio.Lock()
@@ -150,7 +152,7 @@ class Exchange(Response):
             self._stream_open = True
 
     def _node_headers(self) -> dict[str, str]:
-        if not self._runs:
+        if not (self._runs and self._names_nodes):
             return {}
         run = self._runs[0]
         nodes = {"decode": run.decode_node, "prefill": run.prefill_node}

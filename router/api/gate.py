@@ -12,6 +12,7 @@ from .dialect import ErrorShape, error_response, reported
 
 OPEN_ROUTES = ("/health", "/ready", "/metrics")
 _CLIENT_HUNG_UP = 499
+_ID_HEADERS = (b"x-request-id", b"request-id")  # OpenAI's clients read one, Anthropic's the other
 
 
 def request_counter(registry: CollectorRegistry) -> Counter:
@@ -23,19 +24,26 @@ def request_counter(registry: CollectorRegistry) -> Counter:
     )
 
 
+def route_path(scope: Scope) -> str:
+    """The path as routes match it: a proxy may or may not have taken the root path off."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
+
+
 class Gate:
     """Plain ASGI, because a streamed token passes through it."""
 
     def __init__(
         self,
         app: ASGIApp,
-        api_key: str | None,
+        api_keys: Collection[str],
         routes: Collection[str],
         requests: Counter,
         error_shape: Callable[[str], ErrorShape],
     ) -> None:
         self._app = app
-        self._key = api_key.encode() if api_key else None
+        self._keys = [key.encode() for key in api_keys]
         self._routes = routes
         self._requests = requests
         self._error_shape = error_shape
@@ -44,7 +52,7 @@ class Gate:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        path = scope["path"]
+        path = route_path(scope)
         request_id = scope["request_id"] = secrets.token_hex(16)
         status = _CLIENT_HUNG_UP
 
@@ -52,7 +60,8 @@ class Gate:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                ids = [(name, request_id.encode()) for name in _ID_HEADERS]
+                message["headers"] = [*message["headers"], *ids]
             await send(message)
 
         app = self._app
@@ -70,13 +79,13 @@ class Gate:
             self._requests.labels(self._route(path), status).inc()
 
     def _shows_key(self, scope: Scope) -> bool:
-        if self._key is None:
+        if not self._keys:
             return True
         shown = [value for name, value in scope["headers"] if name == b"x-api-key"]
         for name, value in scope["headers"]:
             if name == b"authorization" and value[:7].lower() == b"bearer ":
                 shown.append(value[7:].strip())
-        return any(hmac.compare_digest(key, self._key) for key in shown)
+        return any(hmac.compare_digest(one, key) for one in shown for key in self._keys)
 
     def _route(self, path: str) -> str:
         """A label from a fixed set, whatever the client wrote."""
