@@ -3,19 +3,18 @@
 import logging
 import secrets
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import msgspec
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..common.errors import RequestError, prompt_too_long
 from ..protocol.generation import Request, Sampling
-from .chat import Chat, Function
+from .chat import Chat
 from .checked import bad_field
-from .grammar import GrammarWriter
 from .options import Options, SamplingDefaults
 from .reader import Reading
-from .reasoning import END_THINK, THINK, Thinking
+from .reply_form import ReplyForm, completion_grammar, plain_reading
 from .tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -71,11 +70,7 @@ class RequestBuilder:
     def completions(
         self, prompts: list[str | list[int]], options: Options, extras: Extras
     ) -> list[Job]:
-        grammar = None
-        if options.structured_outputs:
-            writer = GrammarWriter(self.tokenizer.vocabulary)
-            writer.allow_format(options.structured_outputs, extras.format_param)
-            grammar = writer.finish("over")
+        grammar = completion_grammar(self.tokenizer, options, extras.format_param)
         special = self.tokenizer.vocabulary.special_ids
         jobs = []
         for prompt in prompts:
@@ -83,38 +78,14 @@ class RequestBuilder:
                 prompt = self.encode(prompt, extras.add_special_tokens is not False, "prompt")
             request = self._request(prompt, "prompt", options, extras, grammar)
             starts_text = not grammar and special.issuperset(prompt)
-            jobs.append(Job(request, self._reading(options, starts_text)))
+            jobs.append(Job(request, plain_reading(self.tokenizer, options, starts_text)))
         return jobs
 
     def chat(self, chat: Chat, options: Options, extras: Extras) -> Job:
-        template, vocabulary = self.tokenizer.template, self.tokenizer.vocabulary
-        tools = chat.callable_tools()
-        text = template.render(chat)
+        text = self.tokenizer.template.render(chat)
         prompt = self.encode(text, bool(extras.add_special_tokens), chat.param)
-
-        thinking: Thinking = "possible"
-        if text.rstrip().endswith(THINK):
-            thinking = "open"
-        elif chat.continue_final_message or text.rstrip().endswith(END_THINK):
-            thinking = "over"
-        grammar = None
-        if writer := self._chat_grammar(chat, tools, options, extras):
-            if thinking == "possible" and not template.thinks:
-                thinking = "over"
-            grammar = writer.finish(thinking)
-
-        reading = self._reading(options, not grammar and not chat.continue_final_message)
-        markers = template.call_format.markers if tools else []
-        markers += [THINK, END_THINK] if thinking != "over" else []
-        reading = replace(
-            reading,
-            hidden=reading.hidden - {vocabulary.markers.get(marker) for marker in markers},
-            thinking=thinking,
-            call_format=template.call_format if tools else None,
-            tool_names={tool.name for tool in tools},
-            only_one_call=not chat.allows_several_calls,
-        )
-        return Job(self._request(prompt, chat.param, options, extras, grammar), reading)
+        form = ReplyForm.of_chat(self.tokenizer, chat, text, options, extras.format_param)
+        return Job(self._request(prompt, chat.param, options, extras, form.grammar), form.reading)
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         # Tokenising takes many times the text's size in memory, so a hopeless text is not tried.
@@ -128,36 +99,6 @@ class RequestBuilder:
     def check_ids(self, tokens: Collection[int], param: str) -> None:
         if tokens and (min(tokens) < 0 or max(tokens) >= self.vocab_size):
             raise bad_field(param, f"token ids must be from 0 to {self.vocab_size - 1}")
-
-    def _chat_grammar(
-        self, chat: Chat, tools: list[Function], options: Options, extras: Extras
-    ) -> GrammarWriter | None:
-        required = chat.tool_choice == "required"
-        wanted = options.structured_outputs
-        if not (wanted or required or any(tool.strict for tool in tools)):
-            return None
-        writer = GrammarWriter(self.tokenizer.vocabulary)
-        if wanted and not required:
-            writer.allow_format(wanted, extras.format_param)
-        if tools:
-            writer.allow_calls(
-                tools,
-                self.tokenizer.template.call_format,
-                parallel=chat.allows_several_calls,
-                forced=required or wanted is not None,
-            )
-        return writer
-
-    def _reading(self, options: Options, starts_text: bool) -> Reading:
-        vocabulary = self.tokenizer.vocabulary
-        return Reading(
-            vocabulary=vocabulary,
-            hidden=vocabulary.special_ids if options.skip_special_tokens else frozenset(),
-            starts_text=starts_text,
-            stop_strings=options.stop_strings,
-            keep_stop=options.include_stop_str_in_output,
-            min_tokens=options.min_tokens,
-        )
 
     def _request(
         self, prompt: list[int], param: str, options: Options, extras: Extras, grammar: str | None

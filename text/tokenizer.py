@@ -6,45 +6,51 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import RequestError, StartupError
+from .chat import JsonObject
 from .detokenizer import Detokenizer
+from .formats import Formats
 from .template import ChatTemplate
-from .tool_calls import CALL_FORMATS, format_of_template
 from .vocabulary import Vocabulary
 
 
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, loaded: Any, template: ChatTemplate | None) -> None:
+    def __init__(self, loaded: Any, formats: Formats, template: ChatTemplate | None) -> None:
         self._backend = loaded.backend_tokenizer
         self._backend.no_truncation()  # some tokenizer files keep these settings from training
         self._backend.no_padding()
         self._template = template
+        self.formats = formats
         self.vocabulary = Vocabulary(self._backend)
         self.eos_token_id: int | None = loaded.eos_token_id
         self.longest_token_bytes = max(map(len, self.vocabulary.pieces))
 
     @classmethod
     def load(
-        cls, folder: Path, chat_template: str | None = None, tool_call_parser: str | None = None
+        cls,
+        folder: Path,
+        chat_template: str | None = None,
+        tool_call_parser: str | None = None,
+        *,
+        reasoning_parser: str | None = None,
+        trust_remote_code: bool = False,
+        template_defaults: JsonObject | None = None,
     ) -> "Tokenizer":
-        """`chat_template` is a file or the template itself, and replaces the model's own."""
-        if tool_call_parser is not None and tool_call_parser not in CALL_FORMATS:
-            raise StartupError(
-                f"--tool-call-parser {tool_call_parser} is not one of {', '.join(CALL_FORMATS)}"
-            )
-        loaded = _load_with_transformers(folder)
+        """`chat_template` is a file or the template itself, and replaces the model's own.
+
+        `template_defaults` are the template's variables where a request does not set them.
+        """
+        loaded = _load_with_transformers(folder, trust_remote_code)
         if chat_template is not None:
             loaded.chat_template = _read_template(chat_template)
-        if not loaded.chat_template:
-            return cls(loaded, None)
-        named = loaded.chat_template  # one template, or several by name
+        named = loaded.chat_template or {}  # one template, or several by name
         sources = list(named.values()) if isinstance(named, dict) else [named]
         for source in sources:
             _check_syntax(source, "--chat-template" if chat_template else f"{folder}'s template")
-        source = "\n".join(sources)
-        form = CALL_FORMATS[tool_call_parser] if tool_call_parser else format_of_template(source)
-        return cls(loaded, ChatTemplate(loaded, source, form))
+        formats = Formats.choose("\n".join(sources), tool_call_parser, reasoning_parser)
+        template = ChatTemplate(loaded, formats, template_defaults or {}) if sources else None
+        return cls(loaded, formats, template)
 
     @property
     def template(self) -> ChatTemplate:
@@ -66,14 +72,14 @@ class Tokenizer:
         return "".join(map(stream.feed, tokens)) + stream.flush()
 
 
-def _load_with_transformers(folder: Path) -> Any:
+def _load_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
     if not (folder / "tokenizer.json").exists():
         raise StartupError(f"{folder} has no tokenizer.json")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises the base class
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise StartupError(f"cannot load the tokenizer in {folder}: {reason}") from None

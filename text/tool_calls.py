@@ -2,13 +2,15 @@
 
 import base64
 import hashlib
+import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import msgspec
 
+from .chat import JsonObject
 from .stops import settled_length
 
 
@@ -29,6 +31,15 @@ class CallFormat:
     def markers(self) -> list[str]:
         return [marker for marker in (self.opener, self.closer) if marker]
 
+    def write(self, name: str, arguments: object) -> str:
+        call = json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
+        return f"{self.opener}{self.before}{call}{self.after}{self.closer}"
+
+    def offer(self, tools: Sequence[JsonObject]) -> str:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        example = self.write("the tool's name", {"an argument": "its value"})
+        return f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}"
+
 
 CALL_FORMATS = {
     "hermes": CallFormat("<tool_call>", "</tool_call>", before="\n", after="\n"),
@@ -39,12 +50,12 @@ CALL_FORMATS = {
 }
 
 
-def format_of_template(template: str) -> CallFormat:
+def format_of_template(template: str) -> str:
     if "[TOOL_CALLS]" in template:
-        return CALL_FORMATS["mistral"]
+        return "mistral"
     if "<tool_call>" not in template and "ipython" in template:
-        return CALL_FORMATS["llama3_json"]
-    return CALL_FORMATS["hermes"]
+        return "llama3_json"
+    return "hermes"
 
 
 def short_id(seed: bytes) -> str:

@@ -159,7 +159,7 @@ def test_a_template_that_drops_tools_from_some_conversations_is_caught(tiny_mode
 def test_the_flag_overrides_the_call_format_of_the_template(tiny_model):
     def opener(flag):
         tokenizer = Tokenizer.load(tiny_model, TOOL_TEMPLATES["hermes"], flag)
-        return tokenizer.template.call_format.opener
+        return tokenizer.formats.calls.opener
 
     assert (opener(None), opener("mistral")) == ("<tool_call>", "[TOOL_CALLS]")
     with pytest.raises(StartupError, match="hermes"):
