@@ -53,6 +53,7 @@ def _unpack(requirement, scratch, source):
     from unearth import PackageFinder  # unlike pip, it downloads a source release without a build
 
     finder = PackageFinder(no_binary=[":all:"] if source else [], ignore_compatibility=True)
+    (scratch / "unpacked").mkdir()
     link = finder.find_best_match(requirement).best.link
     fetched = finder.download_and_unpack(link, scratch / "unpacked")
     if link.is_wheel:
