@@ -15,6 +15,7 @@ from ..protocol.cluster import NodeInfo
 from ..protocol.connection import INFO_PATH, VERSION, Connection, proof_of
 from ..protocol.messages import Address, Holdings, Output, Report, ToRouter, Watch
 from .settings import FleetSettings
+from .silence import silence_timeout
 from .view import NodeView
 
 log = logging.getLogger(__name__)
@@ -129,16 +130,17 @@ class NodeLinks:
     ) -> None:
         link = None
         try:
-            while True:
-                async with asyncio.timeout(self._settings.silence_s):
+            async with silence_timeout(self._settings.silence_s) as heard:
+                while True:
                     message: ToRouter = await connection.receive(ToRouter)
-                if isinstance(message, Holdings):
-                    self.index.apply(info.boot_id, message)
-                else:
-                    link = link or self._join(
-                        NodeView(url, address, info, message.load), connection
-                    )
-                    self._deliver(link, message)
+                    heard()
+                    if isinstance(message, Holdings):
+                        self.index.apply(info.boot_id, message)
+                    else:
+                        link = link or self._join(
+                            NodeView(url, address, info, message.load), connection
+                        )
+                        self._deliver(link, message)
         except OSError as error:
             if link is None:
                 raise

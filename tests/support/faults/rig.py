@@ -79,6 +79,16 @@ class Rig:
         node.process.die()
         self.network.reset(node.process)
 
+    def stop_for(self, process, seconds):
+        """As SIGSTOP and SIGCONT: its overdue timers fire before it reads its sockets."""
+
+        def go_on():
+            process.held.sort(key=lambda handle: not isinstance(handle, asyncio.TimerHandle))
+            process.thaw()
+
+        process.frozen = True
+        asyncio.get_running_loop().call_later(seconds, go_on)
+
     async def router(self, disaggregate="always", silence_s=FleetSettings.silence_s):
         settings = FleetSettings(
             "model",
@@ -91,7 +101,8 @@ class Rig:
         )
         self.routers.append(fleet := LiveFleet(settings, CollectorRegistry(), None))
         urls = frozenset(f"http://{host}" for host in self.nodes)
-        SimProcess("router").start(fleet.nodes.run(StaticDiscovery(urls)))
+        fleet.process = SimProcess("router")
+        fleet.process.start(fleet.nodes.run(StaticDiscovery(urls)))
         await self.linked()
         return fleet
 
