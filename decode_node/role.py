@@ -9,7 +9,7 @@ from ..protocol.messages import Failure, Generate, Output, Source, Timings
 from ..scheduling.generation import Generation, Generations
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Sequence, State
-from ..scheduling.step import Result
+from ..scheduling.step import Result, Step
 
 
 @dataclass
@@ -30,6 +30,7 @@ class DecodeRole:
         self.compiling: dict[str, tuple[Sequence, Source | None]] = {}  # wait for their grammar
         self._receiver = receiver
         self._silent_since: dict[str, float] = {}  # generations without a first token
+        self._unstarted: set[str] = set()  # generations that have been in no step
 
     def submit(self, order: Generate, source: Source | None, now: float) -> None:
         try:
@@ -38,16 +39,16 @@ class DecodeRole:
             self.fail(order.key, Failure("invalid", error.message, error.param, error.code))
             return
         self._silent_since[order.key] = now
-        self.outbox.append(Output(order.key))
         if order.request.sampling.grammar:
+            self.outbox.append(Output(order.key))  # compiling, too, could kill the node
             self.compiling[order.key] = generation.leader, source
         else:
-            self._receiver.schedule(generation.leader, source, now)
+            self._enqueue(order.key, generation.leader, source, now)
 
     def grammar_is_ready(self, key: str, now: float) -> None:
         """Until now the generation has held nothing, so a slow compilation delays no other."""
         if waiting := self.compiling.pop(key, None):
-            self._receiver.schedule(*waiting, now)
+            self._enqueue(key, *waiting, now)
 
     def cancel(self, key: str, choice: int | None = None) -> None:
         self.generations.cancel(key, choice)
@@ -55,10 +56,19 @@ class DecodeRole:
             del self.compiling[key]  # its other choices are with the scheduler now
         if key not in self.generations.active:
             self._silent_since.pop(key, None)
+            self._unstarted.discard(key)
 
     def fail(self, key: str, failure: Failure) -> None:
         self.cancel(key)
         self.outbox.append(Output(key, failure=failure))
+
+    def announce(self, step: Step) -> None:
+        """Say whose first step this is: only from then on can a request be what kills the node."""
+        for chunk in step.chunks if self._unstarted else ():
+            generation = self.generations.owner(chunk.sequence)
+            if generation and generation.key in self._unstarted:
+                self._unstarted.remove(generation.key)
+                self.outbox.append(Output(generation.key))
 
     def accept(self, results: Iterable[Result]) -> None:
         for generation, tokens in self.generations.accept(results).items():
@@ -77,6 +87,11 @@ class DecodeRole:
             sequences = generation.sequences.values()
             if any(s.state is State.WAITING and len(s.tokens) > tokens for s in sequences):
                 self.fail(key, Failure("unable", "too many KV blocks are in quarantine"))
+
+    def _enqueue(self, key: str, leader: Sequence, source: Source | None, now: float) -> None:
+        self._unstarted.add(key)
+        self.outbox.append(Output(key, queued=True))
+        self._receiver.schedule(leader, source, now)
 
     def _first_token(self, generation: Generation, submitted_at: float) -> Timings:
         leader = generation.leader

@@ -79,7 +79,8 @@ class NodeCore:
     def plan(self, now: float) -> Step | None:
         """The next step. Call it after anything that may have freed blocks or brought work."""
         while True:
-            step = self.scheduler.plan(now)
+            if step := self.scheduler.plan(now):
+                self.decode.announce(step)
             before = len(self.prefill.jobs), len(self.receiver.fetches)
             self.update(now)
             # Admission alone can end a job or a fetch, which may leave more to plan.

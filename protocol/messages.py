@@ -83,6 +83,7 @@ class Output(Struct, frozen=True, omit_defaults=True):
     timings: Timings | None = None
     failure: Failure | None = None
     preemptions: int = 0
+    queued: bool = False  # the node is not computing it; another output will say when it is
 
 
 class Report(Message, frozen=True, tag="Report"):

@@ -53,7 +53,8 @@ class _Attempt:
     decode: Link
     prefill: Link | None
     promised: list[bytes]
-    accepted: bool = False
+    started: bool = False  # the node has begun to compute it
+    fruitful: bool = False  # and has given it a token
 
     def prompt_is_over(self) -> None:
         (self.prefill or self.decode).view.withdraw(self.promised)
@@ -121,23 +122,25 @@ class LiveRun:
         if output.failure:
             self._refused(output.failure, self._attempt.decode.view)
             return
-        self._accepted = self._attempt.accepted = True
+        self._accepted, self._attempt.started = True, not output.queued
         if output.timings:
             self._attempt.prompt_is_over()
             if not self._progress.tokens:
                 self.cached_tokens = output.timings.cached_tokens
         if tokens := self._progress.accept(output.tokens):
-            self._deaths, self._waited_s = 0, 0.0
+            self._attempt.fruitful, self._deaths, self._waited_s = True, 0, 0.0
             self._record.heard(output)
             self._unread += tokens
         self._wake()
 
     def on_lost(self, loss: Loss) -> None:
         assert self._attempt
-        # A node that never took the request did not die of it; its goodbye may have been lost.
-        self._deaths += loss == "died" and self._attempt.accepted
-        if self._deaths >= _MAX_DEATHS and not self._progress.done:
-            message = "two nodes died in a row while they were running this request"
+        # A request that kills nodes does so each time that it is computed, before its next token.
+        self._deaths += loss == "died" and self._attempt.started and not self._attempt.fruitful
+        # A beam search has no token to show for its first node's work.
+        limit = _MAX_DEATHS + self._request.sampling.beam_search
+        if self._deaths >= limit and not self._progress.done:
+            message = f"{self._deaths} nodes died in a row while they were computing this request"
             self._fail(RequestError(message, code="nodes_died", status=500))
         else:
             self._resume(loss)

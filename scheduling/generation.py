@@ -155,6 +155,9 @@ class Generations:
     def num_sequences(self) -> int:
         return len(self._owners)
 
+    def owner(self, sequence: int) -> Generation | None:
+        return self._owners.get(sequence)
+
     def start(
         self, key: str, request: Request, outputs: dict[int, list[int]] | None = None
     ) -> Generation:

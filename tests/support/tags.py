@@ -1,5 +1,6 @@
 """A stand-in for the model, whose KV is a tag for each slot. A wrong read cannot go unnoticed."""
 
+from batonkv.protocol.generation import Logprobs
 from batonkv.scheduling.step import PENDING, Sampled
 
 TAG_VOCAB = 6  # few enough for outputs to meet stop tokens, and for prompts to share blocks
@@ -51,7 +52,11 @@ class TagModel:
         for i, state in enumerate(states):
             token = next_token(state, draw.sampling.seed, draw.choice, draw.position + i)
             as_drafted = token == drafts[i] if i < len(drafts) else None
-            yield Sampled(chunk.sequence, token, as_drafted=as_drafted)
+            scores = None
+            if draw.sampling.beam_search:
+                top = [((token + rank) % TAG_VOCAB, -1.0 - rank) for rank in range(TAG_VOCAB)]
+                scores = Logprobs(-1.0, top[: draw.sampling.logprobs])
+            yield Sampled(chunk.sequence, token, scores, as_drafted=as_drafted)
             if not as_drafted:
                 return
 
