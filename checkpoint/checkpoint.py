@@ -17,6 +17,9 @@ class Checkpoint:
     stored_dtype: str | None
     eos_token_ids: frozenset[int]  # from both config files; the tokenizer may know one more
     generation_config: dict[str, Any]
+    options: ConfigOptions
+    raw_config: dict[str, Any]  # config.json, with the overrides applied
+    tokenizer_folder: Path
 
     @classmethod
     def open(cls, folder: Path, options: ConfigOptions | None = None) -> "Checkpoint":
@@ -26,7 +29,10 @@ class Checkpoint:
         generation = read_json(generation_path) if generation_path.exists() else {}
         config = read_config(folder, raw, options)
         eos = _eos_ids(raw, folder / "config.json") | _eos_ids(generation, generation_path)
-        return cls(folder, config, raw.get("dtype") or raw.get("torch_dtype"), eos, generation)
+        if isinstance(text_config := raw.get("text_config"), dict):  # of a multimodal wrapper
+            eos |= _eos_ids(text_config, folder / "config.json")
+        dtype = raw.get("dtype") or raw.get("torch_dtype")
+        return cls(folder, config, dtype, eos, generation, options, raw, tokenizer_folder=folder)
 
     def resolve_dtype(self, requested: DType | Literal["auto"]) -> DType:
         if self.config.overflows_float16 and requested == "float16":

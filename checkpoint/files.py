@@ -1,14 +1,15 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
+import glob
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..common.errors import StartupError
+from .hub import HubRepo
 
-_SMALL_FILES = [
+_TOKENIZER_FILES = [
     "*config.json",
     "tokenizer*",
     "*.jinja",
@@ -16,71 +17,79 @@ _SMALL_FILES = [
     "vocab.json",
     "merges.txt",
 ]
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+# What transformers builds a tokenizer from, where there is no tokenizer.json.
+_VOCABULARY_FILES = ["*.model", "*.spm", "*.tiktoken", "*vocab*", "*.codes", "tekken.json"]
+# In the order of preference, which is also transformers'.
+_WEIGHT_FILES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+]
+
+
+class ModelFiles:
+    """A folder, or a name on the hub. Each method downloads one part and returns the folder."""
+
+    def __init__(
+        self, name: str, revision: str | None = None, download_dir: str | None = None
+    ) -> None:
+        # pathlib would raise for a user or a folder out of reach.
+        self._folder, self._repo = os.path.expanduser(name), None
+        if os.path.isdir(self._folder):
+            return
+        if os.path.exists(self._folder) or name.startswith(("/", ".", "~")):
+            raise StartupError(f"model folder {name} does not exist or is not a readable folder")
+        self._repo = HubRepo(name, revision, Path(download_dir) if download_dir else None)
+
+    def config(self) -> Path:
+        return self._fetch("config.json", "generation_config.json")
+
+    def code(self) -> Path:
+        return self._fetch("*.py")
+
+    def tokenizer(self) -> Path:
+        folder = self._fetch(*_TOKENIZER_FILES)
+        return folder if (folder / "tokenizer.json").exists() else self._fetch(*_VOCABULARY_FILES)
+
+    def weights(self) -> Path:
+        for name in _WEIGHT_FILES:
+            path = self._fetch(name) / name
+            if path.exists():
+                break
+        if path.exists() and path.suffix == ".json":
+            self._fetch(*map(glob.escape, _shard_names(path)))
+        return path.parent
+
+    def _fetch(self, *patterns: str) -> Path:
+        return self._repo.fetch(list(patterns)) if self._repo else Path(self._folder)
 
 
 def find_model(model: str, revision: str | None = None, *, weights: bool) -> Path:
-    """The folder of `model`, downloaded if it is a hub name. A full cache needs no network."""
-    patterns = _SMALL_FILES + _WEIGHT_FILES * weights
-    return _find(model, revision, patterns, lambda folder: _is_complete(folder, weights))
-
-
-def find_config(model: str, revision: str | None = None) -> Path:
-    """A folder with the config.json of `model`. Nothing else is downloaded."""
-    return _find(model, revision, ["config.json"], lambda folder: (folder / "config.json").exists())
-
-
-def _find(
-    model: str, revision: str | None, patterns: list[str], is_complete: Callable[[Path], bool]
-) -> Path:
-    folder = os.path.expanduser(model)  # pathlib would raise for a user or a folder out of reach
-    if os.path.isdir(folder):
-        return Path(folder)
-    if os.path.exists(folder) or model.startswith(("/", ".", "~")):
-        raise StartupError(f"model folder {model} does not exist or is not a readable folder")
-
-    from huggingface_hub import snapshot_download
-
-    def snapshot(offline: bool) -> Path:
-        found = snapshot_download(
-            model, revision=revision, allow_patterns=patterns, local_files_only=offline
-        )
-        return Path(str(found))
-
-    try:
-        cached = snapshot(offline=True)
-        if is_complete(cached):
-            return cached
-    except (OSError, ValueError, StartupError):
-        pass
-    try:
-        return snapshot(offline=False)
-    except Exception as error:  # the hub client raises errors of several HTTP libraries
-        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise StartupError(
-            f"{model} is not a folder, and the hub did not give it: {reason}"
-        ) from None
-
-
-def _is_complete(folder: Path, weights: bool) -> bool:
-    needed = [folder / name for name in ("config.json", "tokenizer.json", "tokenizer_config.json")]
-    return all(path.exists() for path in needed + (weight_files(folder) if weights else []))
+    """The folder of `model`, downloaded if it is a hub name."""
+    files = ModelFiles(model, revision)
+    folder = files.tokenizer()
+    return files.weights() if weights else folder
 
 
 def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if not index.exists():
-        raise StartupError(f"{folder} has no model.safetensors and no {index.name}")
+    first = next((folder / name for name in _WEIGHT_FILES if (folder / name).exists()), None)
+    if first is None:
+        raise StartupError(f"{folder} has no weights: none of {', '.join(_WEIGHT_FILES)}")
+    if first.suffix != ".json":
+        return [first]
+    paths = [folder / name for name in _shard_names(first)]
+    for path in paths:
+        if not path.exists():
+            raise StartupError(f"{path} is missing; {first.name} lists it")
+    return paths
+
+
+def _shard_names(index: Path) -> list[str]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise StartupError(f"{index} has no weight_map")
-    paths = sorted({folder / str(name) for name in shards.values()})
-    for path in paths:
-        if not path.exists():
-            raise StartupError(f"{path} is missing; {index.name} lists it")
-    return paths
+    return sorted(set(map(str, shards.values())))
 
 
 def read_json(path: Path) -> dict[str, Any]:

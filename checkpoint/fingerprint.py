@@ -15,7 +15,7 @@ def fingerprint(
 ) -> Fingerprint:
     return Fingerprint(
         config=config_digest(checkpoint),
-        tokenizer=tokenizer_digest(checkpoint.folder),
+        tokenizer=tokenizer_digest(checkpoint.tokenizer_folder),
         weights=weights_digest[:16],
         dtype=dtype,
         block_size=block_size,

@@ -1,10 +1,12 @@
 """Every flag of the serving commands, in groups that the commands share."""
 
+import json
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
+from ..checkpoint.opening import ModelSettings
 from ..kvtransfer.settings import TransportChoice
 from ..router.settings import Disaggregation
 
@@ -19,11 +21,48 @@ def _trimmed(value: str | None) -> str | None:
     return value and value.strip()
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadParameter(f"it is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise BadParameter("it must be a JSON object")
+    return value
+
+
+def _json_option(summary: str) -> Any:
+    return Option(parser=_json_object, metavar="JSON", help=summary)
+
+
+@dataclass(frozen=True)
+class ModelFlags(ModelSettings):
+    revision: Annotated[str | None, Option(help="Branch, tag or commit on the hub.")] = None
+    download_dir: Annotated[
+        str | None, Option(help="The cache for downloads. Default: Hugging Face's.")
+    ] = None
+    tokenizer: Annotated[
+        str | None, Option(help="A folder or hub name to take the tokenizer from.")
+    ] = None
+    tokenizer_revision: Annotated[
+        str | None, Option(help="The tokenizer's branch, tag or commit.")
+    ] = None
+    model_impl: Annotated[
+        Literal["auto", "batonkv", "vllm", "transformers"],
+        Option(help="Whose model code runs. auto: ours if we have it. vllm means batonkv."),
+    ] = "auto"
+    trust_remote_code: Annotated[
+        bool, Option(help="Download and run the Python code that comes with the model.")
+    ] = False
+    hf_overrides: Annotated[
+        dict[str, Any] | None, _json_option("Values in place of config.json's.")
+    ] = None
+
+
 @dataclass(frozen=True)
 class ProcessFlags:
     host: Annotated[str, Option(help="Address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Option(min=0, max=65535, help="HTTP port.")] = 8000
-    revision: Annotated[str | None, Option(help="Branch, tag or commit on the hub.")] = None
     served_model_name: Annotated[
         list[str] | None, Option(help="The model's name in the API. Repeat it for aliases.")
     ] = None

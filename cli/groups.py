@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import json
 import math
 from collections.abc import Callable, Collection
 from itertools import pairwise
@@ -47,6 +48,8 @@ def as_arguments(*groups: Any) -> list[str]:
                 continue
             if isinstance(value, bool):
                 arguments.append(flag if value else f"--no-{flag[2:]}")
+            elif isinstance(value, dict):
+                arguments.append(f"{flag}={json.dumps(value)}")
             else:
                 arguments += [
                     f"{flag}={v}" for v in (value if isinstance(value, list) else [value])

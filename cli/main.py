@@ -14,7 +14,15 @@ from ..protocol.cluster import Role
 from ..protocol.connection import SECRET_VARIABLE
 from .bench import bench
 from .extras import import_extra
-from .flags import EngineFlags, NodeFlags, PortFlags, ProcessFlags, RankFlags, RouterFlags
+from .flags import (
+    EngineFlags,
+    ModelFlags,
+    NodeFlags,
+    PortFlags,
+    ProcessFlags,
+    RankFlags,
+    RouterFlags,
+)
 from .groups import repeat_list_flags, with_flag_groups
 from .logs import print_error
 from .plan import plan
@@ -61,6 +69,7 @@ def serve(
     sample_chat: Annotated[
         bool, Option("--sample-chat", help="When ready, show one chat and a curl line.")
     ] = False,
+    source: ModelFlags,
     process: ProcessFlags,
     engine: EngineFlags,
     node: NodeFlags,
@@ -70,18 +79,23 @@ def serve(
     from .supervisor.launcher import launch
 
     roles = ["prefill"] * prefill + ["decode" if prefill else "node"] * decode
-    launch(model, roles, process, engine, node, router, sample_chat=sample_chat)
+    launch(model, source, roles, process, engine, node, router, sample_chat=sample_chat)
 
 
 def _add_node_command(name: str, role: Role, summary: str) -> None:
     @app.command(name, help=summary, hidden=role == "both")
     @with_flag_groups
     def command(
-        model: Model, process: ProcessFlags, engine: EngineFlags, node: NodeFlags, ports: PortFlags
+        model: Model,
+        source: ModelFlags,
+        process: ProcessFlags,
+        engine: EngineFlags,
+        node: NodeFlags,
+        ports: PortFlags,
     ) -> None:
         from .run_node import run_node
 
-        run_node(role, model, process, engine, node, ports)
+        run_node(role, model, source, process, engine, node, ports)
 
 
 _add_node_command("prefill", "prefill", "Run one node that computes prompts for other nodes.")
@@ -92,12 +106,17 @@ _add_node_command("node", "both", "Run one node with both roles.")
 @app.command("rank", hidden=True)
 @with_flag_groups
 def follow(
-    model: Model, process: ProcessFlags, engine: EngineFlags, node: NodeFlags, place: RankFlags
+    model: Model,
+    source: ModelFlags,
+    process: ProcessFlags,
+    engine: EngineFlags,
+    node: NodeFlags,
+    place: RankFlags,
 ) -> None:
     """Run one of a node's ranks. The node starts these itself."""
     from .run_node import run_follower
 
-    run_follower(model, process, engine, node, place)
+    run_follower(model, source, process, engine, node, place)
 
 
 @app.command("router")
@@ -110,6 +129,7 @@ def route(
         str | None, Option(help="Use the ready pods with these labels as nodes.")
     ] = None,
     namespace: Namespace = None,
+    source: ModelFlags,
     process: ProcessFlags,
     router: RouterFlags,
 ) -> None:
@@ -117,7 +137,7 @@ def route(
     discovery = _discovery(node, kubernetes_selector, namespace)
     from .run_router import run_router
 
-    run_router(model, discovery, process, router)
+    run_router(model, source, discovery, process, router)
 
 
 app.command()(bench)

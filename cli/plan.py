@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from ..bench.plan import GIB, GPU_GIB, WORKING_BYTES, Needs, choose, plan_nodes, weight_bytes
-from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.files import find_config
+from ..checkpoint.opening import open_model
 from ..common.errors import StartupError
+from .flags import ModelFlags
 from .groups import with_flag_groups
 
 _USUAL_CONTEXT = 8192
@@ -27,11 +27,11 @@ def plan(
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Option()] = "auto",
     gpu_memory_utilization: Annotated[float, Option(min=0.01, max=1)] = 0.9,
     block_size: Annotated[int, Option(min=1, max=1024)] = 16,
-    revision: Annotated[str | None, Option(help="Branch, tag or commit on the hub.")] = None,
+    source: ModelFlags,
 ) -> None:
     """Work out the GPUs that a model needs, from its config alone."""
     gpu_gib = _gpu_gib(gpu)
-    checkpoint = Checkpoint.open(find_config(model, revision))
+    checkpoint = open_model(model, source, "config")
     config, trained = checkpoint.config, checkpoint.config.max_position_embeddings
     if context and context > trained:
         raise StartupError(f"--context {context} is past the model's {trained} tokens")

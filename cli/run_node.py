@@ -14,7 +14,7 @@ from ..node.settings import NodeSettings
 from ..protocol.cluster import Role
 from ..protocol.connection import SECRET_VARIABLE
 from .extras import import_extra
-from .flags import EngineFlags, NodeFlags, PortFlags, ProcessFlags, RankFlags
+from .flags import EngineFlags, ModelFlags, NodeFlags, PortFlags, ProcessFlags, RankFlags
 from .process import HttpServer, first_of, new_registry, run_process
 from .supervisor.ranks import RankGroup
 
@@ -24,13 +24,14 @@ log = logging.getLogger(__name__)
 def run_node(
     role: Role,
     model: str,
+    source: ModelFlags,
     process: ProcessFlags,
     engine: EngineFlags,
     node: NodeFlags,
     ports: PortFlags,
 ) -> None:
     settings = _node_settings(role, model, process, node)
-    ranks = RankGroup(model, process, engine, node)
+    ranks = RankGroup(model, source, process, engine, node)
 
     async def main(listener: socket.socket, stop: asyncio.Event) -> None:
         if not settings.secret and not bound_address(listener).is_loopback:
@@ -70,11 +71,16 @@ def run_node(
 
 
 def run_follower(
-    model: str, process: ProcessFlags, engine: EngineFlags, node: NodeFlags, place: RankFlags
+    model: str,
+    source: ModelFlags,
+    process: ProcessFlags,
+    engine: EngineFlags,
+    node: NodeFlags,
+    place: RankFlags,
 ) -> None:
     async def main(kv_listener: socket.socket, stop: asyncio.Event) -> None:
         """Signals do not stop it: the leader needs it until the node has drained."""
-        ranks = RankGroup(model, process, engine, node)
+        ranks = RankGroup(model, source, process, engine, node)
         loaded = ranks.load(ranks.open(), place)
         from ..node.storage import open_rank
 

@@ -6,21 +6,20 @@ import socket
 import sys
 
 from ..checkpoint.adapter import open_adapters
-from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.files import find_model
 from ..checkpoint.fingerprint import tokenizer_digest
+from ..checkpoint.opening import open_model
 from ..cluster.discovery import Discovery
 from ..common.garbage import settle_memory
 from ..protocol.connection import SECRET_VARIABLE
 from ..router.fleet import LiveFleet
 from ..router.settings import FleetSettings
 from .extras import import_extra
-from .flags import ProcessFlags, RouterFlags
+from .flags import ModelFlags, ProcessFlags, RouterFlags
 from .process import HttpServer, first_of, new_registry, run_process
 
 
 def run_router(
-    model: str, discovery: Discovery, process: ProcessFlags, router: RouterFlags
+    model: str, source: ModelFlags, discovery: Discovery, process: ProcessFlags, router: RouterFlags
 ) -> None:
     # transformers loads torch wherever it finds it, which would triple the router's memory.
     sys.modules["torch"] = None  # type: ignore[assignment]
@@ -39,19 +38,17 @@ def run_router(
             redis = RedisIndex(process.redis_url)
 
         stopping = asyncio.create_task(stop.wait())
-        finding = asyncio.create_task(
-            asyncio.to_thread(find_model, model, process.revision, weights=False)
-        )
+        finding = asyncio.create_task(asyncio.to_thread(open_model, model, source, "tokenizer"))
         await first_of(finding, stopping)
         if stop.is_set():
             return
 
-        checkpoint = Checkpoint.open(finding.result())
+        checkpoint = finding.result()
         names, registry = tuple(process.served_model_name or [model]), new_registry()
         adapters = open_adapters(process.lora_modules or [], taken=names)
         settings = FleetSettings(
             model_name=names[0],
-            tokenizer_digest=tokenizer_digest(checkpoint.folder),
+            tokenizer_digest=tokenizer_digest(checkpoint.tokenizer_folder),
             max_model_len=checkpoint.resolve_max_model_len(process.max_model_len),
             secret=os.environ.get(SECRET_VARIABLE, "").strip(),
             adapters={name: adapter.digest for name, adapter in adapters.items()},
@@ -61,7 +58,9 @@ def run_router(
             startup_wait_s=router.startup_wait,
         )
         fleet = LiveFleet(settings, registry, redis)
-        tokenizer = Tokenizer.load(checkpoint.folder, router.chat_template, router.tool_call_parser)
+        tokenizer = Tokenizer.load(
+            checkpoint.tokenizer_folder, router.chat_template, router.tool_call_parser
+        )
         keys = (router.api_key,) if router.api_key else ()
         api = ApiSettings(names, keys, parse_origins(router.allowed_origins or []))
         app = create_app(api, checkpoint, tokenizer, fleet, registry)

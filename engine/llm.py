@@ -4,7 +4,7 @@ import random
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from os import PathLike
 from typing import Any
 
@@ -12,8 +12,8 @@ import msgspec
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.files import find_model
+from ..checkpoint.opening import ModelSettings
+from ..common.errors import RequestError, StartupError
 from ..scheduling.generation import Generations
 from ..scheduling.scheduler import Scheduler
 from ..text.chat import Chat, JsonObject, Message, Tool
@@ -25,6 +25,7 @@ from .engine import load_engine
 from .execution.loop import StepLoop
 from .execution.runner import StepResult
 from .offline import RequestOutput, SamplingParams, engine_settings, request_output
+from .opening import open_for_engine
 
 Prompt = str | list[int] | JsonObject  # text, token ids, or {"prompt" or "prompt_token_ids": …}
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -41,22 +42,22 @@ class _Task:
 
 
 class LLM:
-    """`settings` are `EngineSettings`: the engine's flags, with underscores. Not thread-safe."""
+    """`settings` are the model's and the engine's flags, with underscores. Not thread-safe."""
 
     def __init__(
         self,
         model: str | PathLike[str],
         *,
-        revision: str | None = None,
         chat_template: str | None = None,
         seed: int | None = None,
         **settings: Any,
     ) -> None:
+        source = _take_model_settings(settings)
         wanted = engine_settings(settings)
         self._seeds = random.Random(seed)  # for the prompts that bring none
-        folder = find_model(str(model), revision, weights=wanted.load_format != "dummy")
-        checkpoint = Checkpoint.open(folder)
-        builder = RequestBuilder.of_model(checkpoint, Tokenizer.load(folder, chat_template))
+        checkpoint = open_for_engine(str(model), source, wanted)
+        tokenizer = Tokenizer.load(checkpoint.tokenizer_folder, chat_template)
+        builder = RequestBuilder.of_model(checkpoint, tokenizer)
         engine = load_engine(checkpoint, wanted)
         self._builder = replace(builder, context_tokens=engine.limits.context_tokens)
         self._scheduler = Scheduler(engine.limits)
@@ -183,6 +184,15 @@ class LLM:
                         self._generations.cancel(generation.key, token.choice)
 
 
+def _take_model_settings(keywords: dict[str, Any]) -> ModelSettings:
+    given = {f.name: keywords.pop(f.name) for f in fields(ModelSettings) if f.name in keywords}
+    paths = {name: str(value) for name, value in given.items() if isinstance(value, PathLike)}
+    try:
+        return convert(given | paths, ModelSettings)
+    except RequestError as error:
+        raise StartupError(error.message) from None
+
+
 def _as_batch(given: Any, single: Any, element: type) -> list[Any]:
     """`given` is one item if it is a `single` or a list of `element`, and a batch otherwise."""
     if isinstance(given, single):
@@ -202,9 +212,9 @@ def _checked(params: object) -> SamplingParams:
     if not isinstance(params, SamplingParams):
         raise bad_field("sampling_params", f"must be SamplingParams, not {type(params).__name__}")
     given = msgspec.to_builtins(params, enc_hook=_plain)
-    fields = {name: value for name, value in given.items() if value is not None}
-    check_values(fields)
-    return convert(fields | {"max_tokens": given["max_tokens"]}, SamplingParams)
+    chosen = {name: value for name, value in given.items() if value is not None}
+    check_values(chosen)
+    return convert(chosen | {"max_tokens": given["max_tokens"]}, SamplingParams)
 
 
 def _plain(value: object) -> object:

@@ -19,7 +19,6 @@ _MAY_BE_ZERO = ("speculative_tokens", "node_index")
 def engine_settings(given: dict[str, Any]) -> EngineSettings:
     """`LLM`'s keyword arguments, checked as the command line checks its flags."""
     given = dict(given)
-    given.pop("trust_remote_code", None)  # a checkpoint's code is never run
     if given.pop("tensor_parallel_size", 1) != 1:
         raise StartupError("tensor_parallel_size: LLM uses one device; `batonkv serve` uses more")
     if unknown := given.keys() - {field.name for field in fields(EngineSettings)}:

@@ -1,6 +1,9 @@
 """Reading a checkpoint's tensors one at a time, and accounting for every one."""
 
+import pickle
 import re
+import zipfile
+from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
 from typing import Protocol
@@ -37,19 +40,86 @@ class Weights(Protocol):
         """Check that every tensor was taken, and return a digest of them."""
 
 
+class _Safetensors:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.aliases: list[str] = []
+        try:
+            with safe_open(path, "pt") as shard:
+                self.names: list[str] = shard.keys()
+        except (SafetensorError, OSError) as error:
+            raise StartupError(f"{path} is damaged or truncated: {error}") from None
+
+    def read(self, name: str) -> Tensor:
+        # One mapping a tensor: its pages leave this process as soon as it has been packed.
+        with safe_open(self.path, "pt") as shard:
+            tensor: Tensor = shard.get_tensor(name)
+        return tensor
+
+
+class _Pickled:
+    """It holds a tied tensor under each of its names, where safetensors keeps only the first."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:  # files of torch 1.5 and before are no archives, and cannot be mapped
+            self._tensors = torch.load(
+                path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
+            )
+            first_names = {
+                (tensor.data_ptr(), tensor.shape, tensor.stride()): name
+                for name, tensor in reversed(self._tensors.items())
+            }
+        except (pickle.UnpicklingError, AttributeError):
+            raise StartupError(f"{path} is damaged, or holds more than named tensors") from None
+        except Exception as error:  # whichever the cut or the changed byte has led the reader to
+            reason = next(iter(str(error).splitlines()), type(error).__name__)
+            raise StartupError(f"{path} is damaged or truncated: {reason}") from None
+        self.names: list[str] = list(first_names.values())
+        self.aliases: list[str] = list(self._tensors.keys() - self.names)
+
+    def read(self, name: str) -> Tensor:
+        tensor: Tensor = self._tensors[name]
+        return tensor.detach()
+
+
+_File = _Safetensors | _Pickled
+
+
+def _open_files(place: Path) -> Iterator[_File]:
+    for path in [place] if place.is_file() else weight_files(place):
+        yield _Pickled(path) if path.suffix == ".bin" else _Safetensors(path)
+
+
+def stored_names(folder: Path) -> list[str]:
+    """As the files spell them. A tied tensor has only its first name."""
+    return sorted(name for file in _open_files(folder) for name in file.names)
+
+
+def digest_of(folder: Path) -> str:
+    """What `StoredWeights.finish` gives once all are taken, whatever their shapes and types."""
+    return _joined(
+        [
+            (_renamed(name), _sampled_digest(file.read(name)))
+            for file in _open_files(folder)
+            for name in file.names
+            if not _NOT_NEEDED.search(name)
+        ]
+    )
+
+
 class StoredWeights:
     def __init__(self, place: Path) -> None:
         """`place` is a model's folder, or an adapter's one file."""
         self._place = place
-        self._untaken: dict[str, tuple[Path, str]] = {}  # with its name in that file
-        self._digests: dict[str, bytes] = {}
-        for path in [place] if place.is_file() else weight_files(place):
-            try:
-                with safe_open(path, "pt") as shard:
-                    names = shard.keys()
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"{path} is damaged or truncated: {error}") from None
-            self._untaken |= {_renamed(n): (path, n) for n in names if not _NOT_NEEDED.search(n)}
+        self._untaken: dict[str, tuple[_File, str]] = {}  # with its name in that file
+        self._aliases: dict[str, tuple[_File, str]] = {}  # may be taken, and need not be
+        self._digests: list[tuple[str, bytes]] = []
+        for file in _open_files(place):
+            self._untaken |= {
+                _renamed(n): (file, n) for n in file.names if not _NOT_NEEDED.search(n)
+            }
+            self._aliases |= {_renamed(n): (file, n) for n in file.aliases}
 
     def has(self, name: str) -> bool:
         return name in self._untaken
@@ -58,30 +128,37 @@ class StoredWeights:
         return self._untaken[name][1]
 
     def take(self, name: str, *shape: int) -> Tensor:
-        if name not in self._untaken:
+        if not (found := self._untaken.pop(name, None) or self._aliases.pop(name, None)):
             raise StartupError(f"{self._place} lacks the tensor {name}")
-        # One mapping a tensor: its pages leave this process as soon as it has been packed.
-        path, name = self._untaken.pop(name)
-        with safe_open(path, "pt") as shard:
-            tensor: Tensor = shard.get_tensor(name)
+        file, name = found
+        tensor = file.read(name)
         if tensor.shape != shape:
             raise StartupError(
-                f"{path}: tensor {name} has shape {list(tensor.shape)}, "
+                f"{file.path}: tensor {name} has shape {list(tensor.shape)}, "
                 f"but the config means {list(shape)}"
             )
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise StartupError(
-                f"{path}: tensor {name} is {tensor.dtype}; quantised weights are not supported"
+                f"{file.path}: tensor {name} is {tensor.dtype}; quantised weights are not supported"
             )
-        # An odd stride visits every column of a matrix whose width is a power of two.
-        sample = tensor.flatten()[:: tensor.numel() // _SAMPLED_VALUES | 1]
-        self._digests[_renamed(name)] = sha256(sample.float().numpy().tobytes()).digest()
+        self._digests.append((_renamed(name), _sampled_digest(tensor)))
         return tensor
 
     def finish(self) -> str:
+        self._aliases.clear()  # and with them the files' mappings
         if unused := sorted(name for _, name in self._untaken.values()):
             raise StartupError(f"{self._place} has a tensor that batonkv does not use: {unused[0]}")
-        return sha256(b"".join(digest for _, digest in sorted(self._digests.items()))).hexdigest()
+        return _joined(self._digests)
+
+
+def _sampled_digest(tensor: Tensor) -> bytes:
+    # An odd stride visits every column of a matrix whose width is a power of two.
+    sample = tensor.flatten()[:: tensor.numel() // _SAMPLED_VALUES | 1]
+    return sha256(sample.float().numpy().tobytes()).digest()
+
+
+def _joined(named_digests: list[tuple[str, bytes]]) -> str:
+    return sha256(b"".join(digest for _, digest in sorted(named_digests))).hexdigest()
 
 
 def _renamed(name: str) -> str:

@@ -11,8 +11,7 @@ from dataclasses import replace
 
 import httpx
 
-from ...checkpoint.checkpoint import Checkpoint
-from ...checkpoint.files import find_model
+from ...checkpoint.opening import open_model, pinned
 from ...common.errors import StartupError
 from ...common.machine import usable_cores
 from ...common.sockets import http_url, listen, local_host
@@ -21,6 +20,7 @@ from ..flags import (
     API_KEY_VARIABLE,
     REDIS_URL_VARIABLE,
     EngineFlags,
+    ModelFlags,
     NodeFlags,
     ProcessFlags,
     RouterFlags,
@@ -39,6 +39,7 @@ _EXIT_MARGIN_S = 2.0
 
 def launch(
     model: str,
+    source: ModelFlags,
     roles: list[str],
     process: ProcessFlags,
     engine: EngineFlags,
@@ -49,8 +50,10 @@ def launch(
 ) -> None:
     configure_logging("launcher", process.log_level, process.log_format)
     front = listen(process.host, process.port)
-    folder = find_model(model, process.revision, weights=engine.load_format != "dummy")
-    Checkpoint.open(folder).resolve_max_model_len(process.max_model_len)
+    # The nodes fetch the weights, since only they can tell whether the model will run.
+    checkpoint = open_model(model, source, "tokenizer")
+    checkpoint.resolve_max_model_len(process.max_model_len)
+    same_files = pinned(source, checkpoint)
 
     # Secrets travel in the environment, which other users cannot list as they can arguments.
     private = {API_KEY_VARIABLE: router.api_key, REDIS_URL_VARIABLE: process.redis_url}
@@ -64,10 +67,11 @@ def launch(
     nodes = []
     for index, role in enumerate(roles):
         placed = replace(engine, node_index=index)
-        arguments = [role, *as_arguments(shared, placed, node), "--", str(folder)]
-        nodes.append(Child(role, arguments, environment, listen(_LOOPBACK, 0)))
-    flags = as_arguments(shared, replace(router, api_key=None, startup_wait=1e9))
-    arguments = ["router", *flags, *(f"--node={_url(child)}" for child in nodes), "--", str(folder)]
+        arguments = [role, *as_arguments(same_files, shared, placed, node), "--", model]
+        quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} if index else {}  # they share one download
+        nodes.append(Child(role, arguments, environment | quiet, listen(_LOOPBACK, 0)))
+    flags = as_arguments(same_files, shared, replace(router, api_key=None, startup_wait=1e9))
+    arguments = ["router", *flags, *(f"--node={_url(child)}" for child in nodes), "--", model]
     # The router logs a request as it ends, which is before the sample chat has ended its line.
     chat_log = LogRelay() if sample_chat else None
     log_fd = chat_log.sink if chat_log else None

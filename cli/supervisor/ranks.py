@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ...checkpoint.adapter import open_adapters
 from ...checkpoint.checkpoint import Checkpoint
-from ...checkpoint.files import find_model
+from ...checkpoint.opening import pinned
 from ...common.errors import StartupError
 from ...common.sockets import listen
+from ...engine.opening import open_for_engine
 from ...engine.settings import EngineSettings
 from ...node.followers import Follower, link_over
-from ..flags import EngineFlags, NodeFlags, ProcessFlags, RankFlags
+from ..flags import EngineFlags, ModelFlags, NodeFlags, ProcessFlags, RankFlags
 from ..groups import as_arguments
 from ..process import first_of
 from .child import Child
@@ -28,6 +29,7 @@ _LAST_WORDS_S = 1.0
 @dataclass
 class RankGroup:
     model: str
+    source: ModelFlags
     process: ProcessFlags
     engine: EngineFlags
     node: NodeFlags
@@ -55,10 +57,11 @@ class RankGroup:
         return loading.result()
 
     def open(self) -> Checkpoint:
-        weights = self.engine.load_format != "dummy"
-        checkpoint = Checkpoint.open(find_model(self.model, self.process.revision, weights=weights))
-        checkpoint.config.check_ranks(self.node.tensor_parallel_size)
-        return checkpoint
+        ranks = self.node.tensor_parallel_size
+        return open_for_engine(self.model, self.source, self._settings(), ranks)
+
+    def _settings(self) -> EngineSettings:
+        return EngineSettings(**asdict(self.engine), max_model_len=self.process.max_model_len)
 
     def load(
         self, checkpoint: Checkpoint, place: RankFlags, rendezvous: socket.socket | None = None
@@ -68,7 +71,7 @@ class RankGroup:
         adapters = open_adapters(process.lora_modules or [], taken=names)
         from ...engine.engine import load_engine  # torch takes seconds, and probes must not wait
 
-        settings = EngineSettings(**asdict(self.engine), max_model_len=process.max_model_len)
+        settings = self._settings()
         if size > 1:
             from ...engine.execution.ranks import join_ranks, rank_settings
 
@@ -83,7 +86,7 @@ class RankGroup:
         ours, theirs = socket.socketpair()
         shared = replace(self.process, listen_fd=None, lifeline_fd=None, redis_url=None)
         place = replace(place, leader_fd=theirs.fileno())
-        flags = as_arguments(shared, self.engine, self.node, place)
+        flags = as_arguments(pinned(self.source, checkpoint), shared, self.engine, self.node, place)
         arguments = ["rank", *flags, "--", str(checkpoint.folder)]
         child = Child(f"rank {place.rank}", arguments, {**os.environ}, kv_listener, also=[theirs])
         self.followers.append(Follower(place.rank, await link_over(ours)))

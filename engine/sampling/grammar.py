@@ -34,7 +34,9 @@ class Grammars:
         self._threads = ThreadPoolExecutor(2, "grammar")
         # Now, beside the loading of the weights: reading a vocabulary holds the GIL.
         eos_token = min(checkpoint.eos_token_ids, default=None)
-        self._tokenizer = self._threads.submit(load_grammar_tokenizer, checkpoint.folder, eos_token)
+        self._tokenizer = self._threads.submit(
+            load_grammar_tokenizer, checkpoint.tokenizer_folder, eos_token
+        )
         self._compiled = functools.lru_cache(_COMPILED_KEPT)(self._compile)
         self._progress = Recent[_Progress]()
 

@@ -1,6 +1,7 @@
 """Model folders as people have them: what loads, and what stops start-up by name."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -9,11 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.common.errors import StartupError
+from batonkv.layers.weights import digest_of, stored_names
 from support.families import edited_copy, save_family
 from support.models import ids, save_tiny_model
 from support.nodes import assert_same_logits, generate, scored_request, small_engine
 
 PROMPT = ids(20)
+PICKLED = "pytorch_model.bin"
 
 
 def assert_serves(folder, like):
@@ -152,3 +155,61 @@ def test_end_of_sequence_ids_come_from_both_config_files(tiny_model, tmp_path):
     assert Checkpoint.open(tmp_path).eos_token_ids == {2, 7, 9}
     (tmp_path / "generation_config.json").unlink()
     assert Checkpoint.open(tmp_path).eos_token_ids == {2}
+
+
+def test_end_of_sequence_ids_come_from_a_wrappers_text_config(tmp_path):
+    text = json.loads((save_family(tmp_path, "gemma3") / "config.json").read_text())
+    wrapper = {"architectures": ["Gemma3ForConditionalGeneration"], "eos_token_id": 5}
+    wrapper["text_config"] = text | {"eos_token_id": [6, 7]}
+    (tmp_path / "config.json").write_text(json.dumps(wrapper))
+    (tmp_path / "generation_config.json").unlink()
+    assert Checkpoint.open(tmp_path).eos_token_ids == {5, 6, 7}
+
+
+def pickled_twin(model, folder, *, shards=1, **options):
+    """As transformers used to save: a tied head is stored under both of its names."""
+    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = load_file(model / "model.safetensors")
+    tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
+    files = [f"pytorch_model-{i}.bin" for i in range(shards)] if shards > 1 else [PICKLED]
+    places = {name: files[i % shards] for i, name in enumerate(tensors)}
+    for file in files:
+        torch.save(
+            {n: t for n, t in tensors.items() if places[n] == file}, folder / file, **options
+        )
+    if shards > 1:
+        (folder / f"{PICKLED}.index.json").write_text(json.dumps({"weight_map": places}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("tied", "saving"),
+    [(True, {}), (False, {"shards": 3}), (True, {"_use_new_zipfile_serialization": False})],
+)
+def test_a_pickled_checkpoint_is_the_same_model_as_its_safetensors_twin(tmp_path, tied, saving):
+    model = save_tiny_model(tmp_path / "model", tie_word_embeddings=tied)
+    twin = pickled_twin(model, tmp_path / "twin", **saving)
+    assert_serves(twin, like=model)
+    assert small_engine(twin).fingerprint == small_engine(model).fingerprint
+    assert digest_of(twin)[:16] == digest_of(model)[:16] == small_engine(model).fingerprint.weights
+    assert stored_names(twin) == sorted(load_file(model / "model.safetensors"))
+
+
+def test_the_digest_of_a_folder_covers_tensors_of_any_type_and_shape(tiny_model, tmp_path):
+    edited_copy(tiny_model, tmp_path)
+    odd = torch.tensor(1), torch.tensor(2), torch.ones(3, dtype=torch.bool), torch.ones(0, 2)
+    assert len({digest_of(edit_tensors(tmp_path, {"odd": tensor})) for tensor in odd}) == len(odd)
+
+
+def test_a_pickle_that_is_cut_or_holds_code_is_refused(tiny_model, tmp_path):
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    path = pickled_twin(tiny_model, tmp_path / "twin") / PICKLED
+    path.write_bytes(path.read_bytes()[:-100])
+    assert_refused(path.parent, f"{PICKLED} is damaged")
+    for content in ({"lm_head.weight": Code()}, {"state_dict": {}}, [torch.ones(1)]):
+        torch.save(content, path)
+        assert_refused(path.parent, "holds more than named tensors")
+    assert not (tmp_path / "ran").exists()

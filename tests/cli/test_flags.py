@@ -5,7 +5,14 @@ from typing import get_args
 
 import pytest
 
-from batonkv.cli.flags import EngineFlags, NodeFlags, PortFlags, ProcessFlags, RouterFlags
+from batonkv.cli.flags import (
+    EngineFlags,
+    ModelFlags,
+    NodeFlags,
+    PortFlags,
+    ProcessFlags,
+    RouterFlags,
+)
 from batonkv.cli.groups import repeat_list_flags
 
 
@@ -24,6 +31,6 @@ def test_a_list_flag_takes_several_values_after_the_model(typed, meant):
 
 def test_the_manual_lists_every_flag():
     manual = (Path(__file__).parents[2] / "docs/cli.md").read_text().replace("[no-]", "")
-    groups = ProcessFlags, EngineFlags, NodeFlags, PortFlags, RouterFlags
+    groups = ModelFlags, ProcessFlags, EngineFlags, NodeFlags, PortFlags, RouterFlags
     shown = [f.name for group in groups for f in fields(group) if not get_args(f.type)[1].hidden]
     assert {f"--{name.replace('_', '-')}" for name in shown} <= set(re.findall(r"--[\w-]+", manual))

@@ -40,10 +40,12 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append((self.command, path))
-        if self.headers["authorization"] != f"Bearer {TOKEN}":
-            self.send_error(401)
+        if "/resolve/" in path and self.headers["authorization"] != f"Bearer {TOKEN}":
+            self.send_response(401)  # the list of files is open to all
+            self.send_header("x-error-code", "GatedRepo")
+            self.end_headers()
         elif match := re.fullmatch(rf"/api/models/{MODEL}(?:/revision/(\w+))?", path):
-            commit = _hash((match[1] or "main").encode())
+            commit = match[1] if match[1] in hub.commits else _hash((match[1] or "main").encode())
             self._send(json.dumps({"id": MODEL, "sha": commit}).encode())
         elif match := re.fullmatch(rf"/api/models/{MODEL}/tree/(\w+)", path):
             files = [

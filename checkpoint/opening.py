@@ -1,0 +1,64 @@
+"""From a model's name, and the settings that go with it, to its checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from .checkpoint import Checkpoint
+from .files import ModelFiles
+from .reading import ConfigOptions
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Where a model's files come from, and how its config is read."""
+
+    revision: str | None = None
+    download_dir: str | None = None
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    model_impl: Literal["auto", "batonkv", "vllm", "transformers"] = "auto"
+    trust_remote_code: bool = False
+    hf_overrides: dict[str, Any] | None = None
+
+    @property
+    def config_options(self) -> ConfigOptions:
+        tier = "batonkv" if self.model_impl == "vllm" else self.model_impl
+        return ConfigOptions(tier, self.trust_remote_code, self.hf_overrides or {})
+
+
+def open_model(
+    model: str,
+    settings: ModelSettings,
+    up_to: Literal["config", "tokenizer", "weights"],
+    check: Callable[[Checkpoint], object] = lambda checkpoint: None,
+) -> Checkpoint:
+    """Downloads in that order. The config, and then `check`, can refuse before the weights."""
+    files = ModelFiles(model, settings.revision, settings.download_dir)
+    folder = files.config()
+    if settings.trust_remote_code:
+        files.code()
+    checkpoint = Checkpoint.open(folder, settings.config_options)
+    if up_to != "config":
+        tokenizer_files = _own_tokenizer(model, settings) or files
+        checkpoint = replace(checkpoint, tokenizer_folder=tokenizer_files.tokenizer())
+        if settings.trust_remote_code:
+            tokenizer_files.code()
+    check(checkpoint)
+    if up_to == "weights":
+        files.weights()
+    return checkpoint
+
+
+def pinned(settings: ModelSettings, checkpoint: Checkpoint) -> ModelSettings:
+    """Settings by which another process opens the same files, even if a branch has moved."""
+    commit = checkpoint.folder.name  # of a hub's snapshot; a plain folder has no use for it
+    return replace(settings, revision=commit, tokenizer=str(checkpoint.tokenizer_folder))
+
+
+def _own_tokenizer(model: str, settings: ModelSettings) -> ModelFiles | None:
+    """None if the tokenizer is the one beside the model."""
+    name = settings.tokenizer or model
+    if name == model and not settings.tokenizer_revision:
+        return None
+    return ModelFiles(name, settings.tokenizer_revision, settings.download_dir)

@@ -1,0 +1,17 @@
+"""Opening a model for an engine. Whatever can refuse it does so before its weights are fetched."""
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.opening import ModelSettings, open_model
+from .settings import EngineSettings
+
+
+def open_for_engine(
+    model: str, source: ModelSettings, settings: EngineSettings, ranks: int = 1
+) -> Checkpoint:
+    def before_weights(checkpoint: Checkpoint) -> None:
+        checkpoint.resolve_dtype(settings.dtype)
+        checkpoint.resolve_max_model_len(settings.max_model_len)
+        checkpoint.config.check_ranks(ranks)
+
+    dummy = settings.load_format == "dummy"
+    return open_model(model, source, "tokenizer" if dummy else "weights", before_weights)
