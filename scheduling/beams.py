@@ -1,7 +1,9 @@
 """Beam search, as transformers defines it. Beams are ordinary sequences on shared blocks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from heapq import nlargest
+from heapq import merge, nlargest
+from itertools import chain, filterfalse, islice
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -28,28 +30,29 @@ class BeamSearch:
 
     def __init__(self, sampling: Sampling, max_tokens: int) -> None:
         self._sampling, self._max_tokens = sampling, max_tokens
-        self._proposals: list[Beam] = []
+        self._proposals: list[Iterator[Beam]] = []  # each beam's, best first
         self._finished: list[Beam] = []  # the best `n`, best first
-        # For the beams' own draws: enough of the likeliest tokens for `n` that do not stop.
-        wanted = max(sampling.n + len(sampling.stop_token_ids), sampling.logprobs or 0)
-        self.draw_settings = replace(sampling, temperature=0.0, logprobs=wanted)
+        # For the beams' own draws: `n` tokens that do not stop, and the stop tokens that may rank
+        # among the best `n` or be shown. The sampler hides the other stop tokens.
+        shown = sampling.logprobs or 0
+        stops = min(len(sampling.stop_token_ids), max(sampling.n, shown))
+        wanted = max(sampling.n + stops, shown)
+        self.draw_settings = replace(sampling, temperature=0.0, min_tokens=0, logprobs=wanted)
 
     def propose(self, beam: Beam, source: int, likeliest: list[tuple[int, float]]) -> None:
-        sampling = self._sampling
-        top = None if sampling.logprobs is None else likeliest[: sampling.logprobs]
-        for token, logprob in likeliest:
-            if beam.length >= sampling.min_tokens or token not in sampling.stop_token_ids:
-                scores = None if top is None else Logprobs(logprob, top)
-                longer = Beam(beam, token, beam.length + 1, beam.score + logprob, scores, source)
-                self._proposals.append(longer)
+        self._proposals.append(self._continuations(beam, source, likeliest))
 
     def end_round(self) -> list[Beam]:
         """The beams that go on. None do when the search is over."""
         width = self._sampling.n
-        ranked, self._proposals = sorted(self._proposals, key=_score, reverse=True), []
-        ended = [beam for beam in ranked[:width] if self._finish_reason(beam)]
+        # Merged lazily, since few of the proposals are ever looked at.
+        ranked, self._proposals = merge(*self._proposals, key=_score, reverse=True), []
+        best = list(islice(ranked, width))
+        ended = [beam for beam in best if self._finish_reason(beam)]
         self._finished = nlargest(width, self._finished + ended, key=self._merit)
-        running = [beam for beam in ranked if not self._finish_reason(beam)][:width]
+        if not best or best[0].length == self._max_tokens:
+            return []
+        running = list(islice(filterfalse(self._finish_reason, chain(best, ranked)), width))
         if running and len(self._finished) == width:
             can_improve = self._merit(running[0]) > self._merit(self._finished[-1])
             return running if can_improve else []
@@ -66,6 +69,16 @@ class BeamSearch:
                 beam = beam.parent
             tokens += path[::-1]
         return tokens
+
+    def _continuations(
+        self, beam: Beam, source: int, likeliest: list[tuple[int, float]]
+    ) -> Iterator[Beam]:
+        sampling = self._sampling
+        top = None if sampling.logprobs is None else likeliest[: sampling.logprobs]
+        for token, logprob in likeliest:
+            if beam.length >= sampling.min_tokens or token not in sampling.stop_token_ids:
+                scores = None if top is None else Logprobs(logprob, top)
+                yield Beam(beam, token, beam.length + 1, beam.score + logprob, scores, source)
 
     def _finish_reason(self, beam: Beam) -> FinishReason | None:
         if beam.token in self._sampling.stop_token_ids:

@@ -16,6 +16,7 @@ from ...kernels.backend import Backend, SamplingBatch
 from ...kernels.device import upload
 from ...protocol.generation import Sampling
 from ...scheduling.step import Sampled, SampleRequest
+from .beams import hide_unlikely_stops
 from .grammar import Grammars
 from .penalties import Penalties, apply_bias
 from .scores import Scores
@@ -62,6 +63,8 @@ class Sampler:
         scored = _rows_by_logprobs(rows)
         indices = {top: self._tensor(wanted, torch.int64) for top, wanted in scored.items()}
         logprobs = {top: logits[wanted].log_softmax(dim=-1) for top, wanted in indices.items()}
+        for top, wanted in scored.items():
+            hide_unlikely_stops(logprobs[top], [rows[row] for row in wanted])
 
         apply_bias(logits, rows)
         self._penalties.apply(logits, draws, self._last_drawn)
