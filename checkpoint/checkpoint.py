@@ -20,6 +20,7 @@ class Checkpoint:
     options: ConfigOptions
     raw_config: dict[str, Any]  # config.json, with the overrides applied
     tokenizer_folder: Path
+    max_output_tokens: int | None = None  # for every request, if the server's flags set it
 
     @classmethod
     def open(cls, folder: Path, options: ConfigOptions | None = None) -> "Checkpoint":
@@ -28,9 +29,9 @@ class Checkpoint:
         generation_path = folder / "generation_config.json"
         generation = read_json(generation_path) if generation_path.exists() else {}
         config = read_config(folder, raw, options)
-        eos = _eos_ids(raw, folder / "config.json") | _eos_ids(generation, generation_path)
+        eos = eos_ids(raw, folder / "config.json") | eos_ids(generation, generation_path)
         if isinstance(text_config := raw.get("text_config"), dict):  # of a multimodal wrapper
-            eos |= _eos_ids(text_config, folder / "config.json")
+            eos |= eos_ids(text_config, folder / "config.json")
         dtype = raw.get("dtype") or raw.get("torch_dtype")
         return cls(folder, config, dtype, eos, generation, options, raw, tokenizer_folder=folder)
 
@@ -49,7 +50,7 @@ class Checkpoint:
         return requested or trained
 
 
-def _eos_ids(raw: dict[str, Any], path: Path) -> frozenset[int]:
+def eos_ids(raw: dict[str, Any], path: Path) -> frozenset[int]:
     ids = raw.get("eos_token_id")
     ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
     if not all(isinstance(token, int) for token in ids):

@@ -42,27 +42,23 @@ class ModelFiles:
             raise StartupError(f"model folder {name} does not exist or is not a readable folder")
         self._repo = HubRepo(name, revision, Path(download_dir) if download_dir else None)
 
-    def config(self) -> Path:
-        return self._fetch("config.json", "generation_config.json")
-
-    def code(self) -> Path:
-        return self._fetch("*.py")
+    def fetch(self, *patterns: str) -> Path:
+        return self._repo.fetch(list(patterns)) if self._repo else Path(self._folder)
 
     def tokenizer(self) -> Path:
-        folder = self._fetch(*_TOKENIZER_FILES)
-        return folder if (folder / "tokenizer.json").exists() else self._fetch(*_VOCABULARY_FILES)
+        folder = self.fetch(*_TOKENIZER_FILES)
+        return folder if (folder / "tokenizer.json").exists() else self.fetch(*_VOCABULARY_FILES)
 
-    def weights(self) -> Path:
+    def weights(self, *, only_safetensors: bool = False) -> Path:
         for name in _WEIGHT_FILES:
-            path = self._fetch(name) / name
+            if only_safetensors and "safetensors" not in name:
+                raise StartupError(f"--load-format safetensors: {self._folder} has none")
+            path = self.fetch(name) / name
             if path.exists():
                 break
         if path.exists() and path.suffix == ".json":
-            self._fetch(*map(glob.escape, _shard_names(path)))
+            self.fetch(*map(glob.escape, _shard_names(path)))
         return path.parent
-
-    def _fetch(self, *patterns: str) -> Path:
-        return self._repo.fetch(list(patterns)) if self._repo else Path(self._folder)
 
 
 def find_model(model: str, revision: str | None = None, *, weights: bool) -> Path:

@@ -6,12 +6,15 @@ from typing import Any, Literal
 
 from .checkpoint import Checkpoint
 from .files import ModelFiles
+from .generation import with_generation_config
 from .reading import ConfigOptions
+
+Part = Literal["config", "tokenizer", "weights", "safetensors"]  # the last: no other weights
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """Where a model's files come from, and how its config is read."""
+    """Where a model's files come from, and how its configs are read."""
 
     revision: str | None = None
     download_dir: str | None = None
@@ -20,6 +23,8 @@ class ModelSettings:
     model_impl: Literal["auto", "batonkv", "vllm", "transformers"] = "auto"
     trust_remote_code: bool = False
     hf_overrides: dict[str, Any] | None = None
+    generation_config: str = "auto"
+    override_generation_config: dict[str, Any] | None = None
 
     @property
     def config_options(self) -> ConfigOptions:
@@ -30,23 +35,27 @@ class ModelSettings:
 def open_model(
     model: str,
     settings: ModelSettings,
-    up_to: Literal["config", "tokenizer", "weights"],
+    up_to: Part,
     check: Callable[[Checkpoint], object] = lambda checkpoint: None,
 ) -> Checkpoint:
     """Downloads in that order. The config, and then `check`, can refuse before the weights."""
     files = ModelFiles(model, settings.revision, settings.download_dir)
-    folder = files.config()
+    folder = files.fetch("config.json", *["generation_config.json"] * (up_to != "config"))
     if settings.trust_remote_code:
-        files.code()
+        files.fetch("*.py")
     checkpoint = Checkpoint.open(folder, settings.config_options)
     if up_to != "config":
+        overrides = settings.override_generation_config or {}
+        checkpoint = with_generation_config(
+            checkpoint, settings.generation_config, overrides, settings.download_dir
+        )
         tokenizer_files = _own_tokenizer(model, settings) or files
         checkpoint = replace(checkpoint, tokenizer_folder=tokenizer_files.tokenizer())
         if settings.trust_remote_code:
-            tokenizer_files.code()
+            tokenizer_files.fetch("*.py")
     check(checkpoint)
-    if up_to == "weights":
-        files.weights()
+    if up_to in ("weights", "safetensors"):
+        files.weights(only_safetensors=up_to == "safetensors")
     return checkpoint
 
 

@@ -57,6 +57,13 @@ class ModelFlags(ModelSettings):
     hf_overrides: Annotated[
         dict[str, Any] | None, _json_option("Values in place of config.json's.")
     ] = None
+    generation_config: Annotated[
+        str,
+        Option(help="Sampling defaults: auto (the model's), vllm (none), or a folder with others."),
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any] | None, _json_option("Sampling defaults, and max_new_tokens as a limit.")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -105,7 +112,10 @@ class EngineFlags:
         str, Option(help="auto, cpu (C++), triton, flash-attn or reference (PyTorch).")
     ] = "auto"
     load_format: Annotated[
-        Literal["auto", "dummy"], Option(help="dummy: random weights, from the config alone.")
+        Literal["auto", "safetensors", "dummy"],
+        Option(
+            help="safetensors: never a .bin file. dummy: random weights, from the config alone."
+        ),
     ] = "auto"
     threads: Annotated[
         int | None, Option(min=1, max=1024, help="For each node. Default: its share of the cores.")
@@ -186,14 +196,28 @@ class RouterFlags:
         str | None, Option(help="A Jinja template, or its file, in place of the model's.")
     ] = None
     tool_call_parser: Annotated[
-        str | None, Option(help="hermes, llama3_json or mistral. Default: as the template writes.")
+        str | None,
+        Option(help="The format of tool calls, by vLLM's name. Default: the template's."),
     ] = None
+    reasoning_parser: Annotated[
+        str | None, Option(help="The format of reasoning, by vLLM's name. Default: the template's.")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any] | None, _json_option("Variables for the template. A request's own win.")
+    ] = None
+    root_path: Annotated[str, Option(help="The prefix under which a proxy shows the API.")] = ""
+    node_headers: Annotated[bool, Option(help="Name the nodes in each reply's headers.")] = True
     allowed_origins: Annotated[
         list[str] | None, Option(help="An origin whose pages may call the API, or *. Repeatable.")
     ] = None
     api_key: Annotated[
         str | None,
-        Option(envvar=API_KEY_VARIABLE, callback=_trimmed, help="Clients must send this key."),
+        Option(
+            # Without vLLM's, a manifest that was moved here would leave its API open.
+            envvar=[API_KEY_VARIABLE, "VLLM_API_KEY"],
+            callback=_trimmed,
+            help="Clients must send this key, or one of these.",
+        ),
     ] = None
     node_timeout: Annotated[
         float, Option(min=1, help="Seconds of silence after which a node is given up.")
@@ -202,3 +226,8 @@ class RouterFlags:
         float, Option(min=0, help="Seconds that a request waits when no node is left.")
     ] = 20.0
     startup_wait: Annotated[float, Option(hidden=True)] = 3.0
+
+    @property
+    def api_keys(self) -> tuple[str, ...]:
+        """One on each line, so that they fit in one variable or one Secret."""
+        return tuple(filter(None, map(str.strip, (self.api_key or "").splitlines())))

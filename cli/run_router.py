@@ -59,10 +59,20 @@ def run_router(
         )
         fleet = LiveFleet(settings, registry, redis)
         tokenizer = Tokenizer.load(
-            checkpoint.tokenizer_folder, router.chat_template, router.tool_call_parser
+            checkpoint.tokenizer_folder,
+            router.chat_template,
+            router.tool_call_parser,
+            reasoning_parser=router.reasoning_parser,
+            trust_remote_code=source.trust_remote_code,
+            template_defaults=router.default_chat_template_kwargs,
         )
-        keys = (router.api_key,) if router.api_key else ()
-        api = ApiSettings(names, keys, parse_origins(router.allowed_origins or []))
+        api = ApiSettings(
+            names,
+            router.api_keys,
+            parse_origins(router.allowed_origins or []),
+            root_path=router.root_path,
+            node_headers=router.node_headers,
+        )
         app = create_app(api, checkpoint, tokenizer, fleet, registry)
         settle_memory()
 

@@ -56,7 +56,9 @@ class LLM:
         wanted = engine_settings(settings)
         self._seeds = random.Random(seed)  # for the prompts that bring none
         checkpoint = open_for_engine(str(model), source, wanted)
-        tokenizer = Tokenizer.load(checkpoint.tokenizer_folder, chat_template)
+        tokenizer = Tokenizer.load(
+            checkpoint.tokenizer_folder, chat_template, trust_remote_code=source.trust_remote_code
+        )
         builder = RequestBuilder.of_model(checkpoint, tokenizer)
         engine = load_engine(checkpoint, wanted)
         self._builder = replace(builder, context_tokens=engine.limits.context_tokens)

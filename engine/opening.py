@@ -1,8 +1,10 @@
 """Opening a model for an engine. Whatever can refuse it does so before its weights are fetched."""
 
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.opening import ModelSettings, open_model
+from ..checkpoint.opening import ModelSettings, Part, open_model
 from .settings import EngineSettings
+
+_NEEDED: dict[str, Part] = {"auto": "weights", "safetensors": "safetensors", "dummy": "tokenizer"}
 
 
 def open_for_engine(
@@ -13,5 +15,4 @@ def open_for_engine(
         checkpoint.resolve_max_model_len(settings.max_model_len)
         checkpoint.config.check_ranks(ranks)
 
-    dummy = settings.load_format == "dummy"
-    return open_model(model, source, "tokenizer" if dummy else "weights", before_weights)
+    return open_model(model, source, _NEEDED[settings.load_format], before_weights)

@@ -11,7 +11,7 @@ class EngineSettings:
     dtype: DType | Literal["auto"] = "auto"
     device: str = "auto"
     kernels: str = "auto"
-    load_format: Literal["auto", "dummy"] = "auto"
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     threads: int | None = None
     max_model_len: int | None = None
     block_size: int = 16

@@ -8,6 +8,15 @@ model:
   # Longest prompt plus output. 0: the model's own.
   maxLength: 0
   dtype: auto
+  # Another hub name or folder for the tokenizer, and its revision.
+  tokenizer: ""
+  tokenizerRevision: ""
+  # Whose model code runs: auto, batonkv or transformers.
+  impl: auto
+  # Routers and nodes download and run the Python files that come with the model.
+  trustRemoteCode: false
+  # Values in place of those in config.json.
+  overrides: {}
   # How long a pod may take to download, load and warm up before it is restarted.
   startupSeconds: 3600
   # For a gated model.

@@ -76,7 +76,8 @@ def launch(
     chat_log = LogRelay() if sample_chat else None
     log_fd = chat_log.sink if chat_log else None
     launcher = _Launcher(Child("router", arguments, environment, front, log_fd=log_fd), nodes)
-    asyncio.run(launcher.run(process.shutdown_timeout, chat_log, names[0], router.api_key))
+    key = next(iter(router.api_keys), None)
+    asyncio.run(launcher.run(process.shutdown_timeout, chat_log, names[0], key))
 
 
 class _Launcher:

@@ -104,6 +104,7 @@ def test_the_weights_are_those_of_a_real_checkpoint(tiny_model):
 def test_only_the_config_is_downloaded(tiny_model, tmp_path):
     with Hub(main=tiny_model) as hub:
         env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HOME": str(tmp_path)}
+        env["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
         command = [sys.executable, "-P", "-m", "batonkv.cli", "plan", MODEL]
         result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert "256 bytes" in result.stdout, result.stderr

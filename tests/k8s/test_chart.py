@@ -168,6 +168,16 @@ def test_values_reach_the_pods_and_a_role_overrides_what_nodes_share():
     assert spread["labelSelector"]["matchLabels"]["app.kubernetes.io/component"] == "router"
 
 
+def test_routers_and_nodes_open_the_model_alike():
+    overrides = {"max_position_embeddings": 1048576, "note": "$(HOME): 'a'", "rope": {"f": 2.5}}
+    model = {"name": "a/b", "tokenizer": "c/d", "tokenizerRevision": "7", "impl": "transformers"}
+    objects = render({"model": model | {"trustRemoteCode": True, "overrides": overrides}})
+    expected = {"tokenizer": "c/d", "tokenizer_revision": "7", "model_impl": "transformers"}
+    expected |= {"trust_remote_code": True, "hf_overrides": overrides}
+    for component in ("router", "prefill", "decode"):
+        assert flags_of(pod_of(objects, component)).items() >= expected.items()
+
+
 def test_gpus_follow_the_tensor_parallel_size_and_rdma_is_for_nodes_alone():
     example = CHART / "examples" / "qwen-72b-rdma.yaml"
     objects = render(None, "--values", example, "--set=prefill.tensorParallelSize=8")

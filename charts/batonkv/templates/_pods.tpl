@@ -45,6 +45,21 @@ topologySpreadConstraints:
 {{- with $values.model.revision }}
 - {{ include "batonkv.literal" (print "--revision=" .) }}
 {{- end }}
+{{- with $values.model.tokenizer }}
+- {{ include "batonkv.literal" (print "--tokenizer=" .) }}
+{{- end }}
+{{- with $values.model.tokenizerRevision }}
+- {{ include "batonkv.literal" (print "--tokenizer-revision=" .) }}
+{{- end }}
+{{- if ne ($values.model.impl | default "auto") "auto" }}
+- --model-impl={{ $values.model.impl }}
+{{- end }}
+{{- if $values.model.trustRemoteCode }}
+- --trust-remote-code
+{{- end }}
+{{- with $values.model.overrides }}
+- {{ include "batonkv.literal" (print "--hf-overrides=" (toJson .)) }}
+{{- end }}
 {{- range $values.model.servedNames }}
 - {{ include "batonkv.literal" (print "--served-model-name=" .) }}
 {{- end }}
