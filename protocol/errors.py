@@ -1,0 +1,5 @@
+"""Where callers of `LLM` import its errors from."""
+
+from ..common.errors import RequestError, StartupError
+
+__all__ = ["RequestError", "StartupError"]
