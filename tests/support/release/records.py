@@ -13,6 +13,9 @@ def read(release, part):
 
 def write(release, part, entries):
     """One entry a line."""
-    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
+    lines = (
+        f"{json.dumps(key)}: {json.dumps(value, separators=(',', ':'))}"
+        for key, value in entries.items()
+    )
     (RECORDS / release).mkdir(exist_ok=True)
     (RECORDS / release / f"{part}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

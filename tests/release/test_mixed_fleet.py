@@ -1,0 +1,142 @@
+"""An earlier release's real processes in one fleet with today's, as during an upgrade."""
+
+import json
+import signal
+import subprocess
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+import batonkv
+from support.fleet import Server, eventually, free_port, node, router, wait_linked
+from support.models import assert_sampled, ids, save_tiny_model
+from support.programs import program
+from support.release.checkpoints import save_adapter
+from support.release.records import RELEASES, read
+
+ROOT = Path(__file__).parents[2]
+TOKENS = 250
+PATIENT = 600  # seconds: the test holds a node still while another starts
+KINDS = [
+    {"n": 2, "temperature": 1, "seed": 2**63 + 1, "top_k": 20, "top_p": 0.9, "min_p": 0.01},
+    {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": {"9": 3}, "logprobs": 2},
+    {"structured_outputs": {"regex": "[a-f]{3}-[0-9]{9}"}, "ignore_eos": False},
+    {"use_beam_search": True, "n": 2},
+    {"model": "tuned"},
+]
+# Python runs this as it starts, so that a process can be asked which files it has loaded.
+WITNESS = """
+import json, signal, sys
+
+def report(*_):
+    modules = [m for name, m in list(sys.modules.items()) if name.startswith("batonkv")]
+    print("loaded", json.dumps([m.__file__ for m in modules if m.__file__]), flush=True)
+
+signal.signal(signal.SIGUSR2, report)
+"""
+
+
+@dataclass
+class Installation:
+    site: Path
+
+    def __post_init__(self):
+        (self.site / "sitecustomize.py").write_text(WITNESS)
+        self.env = {"PYTHONPATH": str(self.site), "BATONKV_CLUSTER_SECRET": "shared"}
+
+    def assert_runs(self, process):
+        process.process.send_signal(signal.SIGUSR2)
+        [line] = eventually(lambda: [x for x in process.log().split("\n") if x[:8] == "loaded ["])
+        files = list(map(Path, json.loads(line.removeprefix("loaded "))))
+        assert len(files) > 20 and all(file.is_relative_to(self.site) for file in files)
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def released(request, tmp_path_factory):
+    """The root of the tree is the package, and the reference kernels need no build."""
+    commit, site = read(request.param, "source")["commit"], tmp_path_factory.mktemp("released")
+    command = [program("git"), "-C", ROOT, "archive", "--prefix=batonkv/", commit]
+    archive = subprocess.run(command, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this copy lacks the history that has release {request.param}, {commit}")
+    subprocess.run(["tar", "-x", "-C", site], input=archive.stdout, check=True)
+    return Installation(site)
+
+
+@pytest.fixture(scope="module")
+def today(tmp_path_factory):
+    site = tmp_path_factory.mktemp("today")
+    (site / "batonkv").symlink_to(Path(batonkv.__file__).parent)
+    return Installation(site)
+
+
+@pytest.fixture(scope="module")
+def slow_model(tmp_path_factory):
+    """Deep enough for a fault to land in the middle of a stream."""
+    return save_tiny_model(tmp_path_factory.mktemp("slow"), num_hidden_layers=10)
+
+
+def hand_off_each_kind(front, prefill, decode, salt):
+    replies = []
+    for seed, options in enumerate(KINDS):
+        before = decode.prompt_tokens("fetched"), decode.prompt_tokens("computed")
+        reply = front.complete(ids(100, seed), cache_salt=salt, **options)
+        assert reply.headers["x-batonkv-prefill-node"] == prefill.url
+        assert reply.headers["x-batonkv-decode-node"] == decode.url
+        assert decode.prompt_tokens("fetched") - before[0] >= 96
+        assert decode.prompt_tokens("computed") - before[1] <= 4
+        replies.append([choice["token_ids"] for choice in reply.json()["choices"]])
+    return replies
+
+
+@pytest.mark.timeout(PATIENT)
+@pytest.mark.parametrize("direction", ["upgrade", "rollback"])
+def test_two_releases_hand_off_and_fail_over(released, today, slow_model, tmp_path, direction):
+    """The router has changed release first. Then a decode node does, and then that one dies."""
+    before, after = (released, today) if direction == "upgrade" else (today, released)
+    adapter = f"--lora-modules=tuned={save_adapter(tmp_path / 'adapter', 'plain')}"
+    flags = "--kernels=reference", "--num-blocks=256", f"--step-timeout={PATIENT}", adapter
+    prompt, port = ids(200, seed=9), free_port()
+
+    with ExitStack() as stack:
+        prefill = stack.enter_context(node("prefill", slow_model, *flags, env=before.env))
+        leaving = stack.enter_context(node("decode", slow_model, *flags, env=before.env))
+        nodes = prefill, leaving, Server(f"http://127.0.0.1:{port}")
+        routing = "--disaggregate=always", f"--node-timeout={PATIENT}", adapter
+        front = stack.enter_context(router(slow_model, nodes, *routing, env=after.env))
+
+        def stream(salt):
+            opened = front.stream(prompt, TOKENS, temperature=1, seed=5, cache_salt=salt)
+            return stack.enter_context(opened)
+
+        before.assert_runs(prefill.wait_ready())
+        before.assert_runs(leaving.wait_ready())
+        wait_linked(front, 2)
+        after.assert_runs(front)
+        within_a_release = hand_off_each_kind(front, prefill, leaving, "within")
+        undisturbed = stream("undisturbed").read().tokens[0]
+        assert len(undisturbed) == TOKENS
+        assert_sampled(slow_model, prompt, undisturbed, 5)
+
+        drained = stream("drained").read(33)
+        leaving.process.send_signal(signal.SIGSTOP)
+        joining = stack.enter_context(node("decode", slow_model, *flags, port=port, env=after.env))
+        after.assert_runs(joining.wait_ready())
+        wait_linked(front, 3)
+        leaving.process.terminate()
+        leaving.process.send_signal(signal.SIGCONT)
+        assert drained.read().tokens[0] == undisturbed
+        assert front.metric("batonkv_resumes_total", cause="drained") == 1
+        moved = joining.metric("batonkv_kv_transfer_blocks_total", direction="received")
+        assert moved >= (len(prompt) + 32) // 16  # the output's blocks too
+        assert joining.prompt_tokens("computed") <= 16
+        assert leaving.process.wait() == 0
+
+        assert hand_off_each_kind(front, prefill, joining, "across") == within_a_release
+
+        killed = stream("killed").read(3)
+        joining.kill()
+        assert killed.read().tokens[0] == undisturbed
+        assert front.metric("batonkv_resumes_total", cause="died") == 1
