@@ -5,8 +5,7 @@ import functools
 import inspect
 import json
 import math
-from collections.abc import Callable, Collection
-from itertools import pairwise
+from collections.abc import Callable
 from typing import Any
 
 from ..common.errors import StartupError
@@ -55,20 +54,6 @@ def as_arguments(*groups: Any) -> list[str]:
                     f"{flag}={v}" for v in (value if isinstance(value, list) else [value])
                 ]
     return arguments
-
-
-def repeat_list_flags(arguments: list[str], flags: Collection[str]) -> list[str]:
-    """Turn `COMMAND MODEL --flag a b`, as vLLM takes it, into `--flag a --flag b`."""
-    if len(arguments) < 2 or arguments[1].startswith("-"):  # the last value could be the model
-        return arguments
-    result, flag = [], ""
-    for before, argument in pairwise(["", *arguments]):
-        if argument.startswith("-"):
-            flag = argument.partition("=")[0].replace("_", "-")
-        elif flag in flags and (not before.startswith("-") or "=" in before):
-            result.append(flag)
-        result.append(argument)
-    return result
 
 
 def _flag(name: str) -> str:

@@ -2,17 +2,19 @@
 
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 import typer
 from typer import Argument, Option
+from typer.main import get_command
 
 from ..cluster.discovery import Discovery, StaticDiscovery
 from ..common.errors import StartupError
 from ..protocol.cluster import Role
 from ..protocol.connection import SECRET_VARIABLE
 from .bench import bench
+from .compat.rewriting import rewritten
 from .extras import import_extra
 from .flags import (
     EngineFlags,
@@ -23,7 +25,7 @@ from .flags import (
     RankFlags,
     RouterFlags,
 )
-from .groups import repeat_list_flags, with_flag_groups
+from .groups import with_flag_groups
 from .logs import print_error
 from .plan import plan
 from .simulate import simulate
@@ -35,7 +37,7 @@ Namespace = Annotated[
     str | None, Option("--kubernetes-namespace", help="Default: the namespace of this pod.")
 ]
 
-_LIST_FLAGS = "--served-model-name", "--lora-modules", "--allowed-origins", "--node"
+_MORE_FLAGS = "--config FILE.yaml gives flags from a file. vLLM's spellings of flags work too."
 
 app = typer.Typer(
     help="Serve a large language model from one KV cache that spans a fleet of nodes.",
@@ -59,7 +61,7 @@ def overview(
         print(f"batonkv {version('batonkv')}" if show_version else context.get_help())
 
 
-@app.command()
+@app.command(epilog=_MORE_FLAGS)
 @with_flag_groups
 def serve(
     model: Model,
@@ -83,7 +85,7 @@ def serve(
 
 
 def _add_node_command(name: str, role: Role, summary: str) -> None:
-    @app.command(name, help=summary, hidden=role == "both")
+    @app.command(name, help=summary, epilog=_MORE_FLAGS, hidden=role == "both")
     @with_flag_groups
     def command(
         model: Model,
@@ -119,7 +121,7 @@ def follow(
     run_follower(model, source, process, engine, node, place)
 
 
-@app.command("router")
+@app.command("router", epilog=_MORE_FLAGS)
 @with_flag_groups
 def route(
     model: Model,
@@ -184,13 +186,9 @@ def _node_url(url: str) -> str:
 
 def main() -> None:
     try:
-        sys.exit(
-            app(
-                repeat_list_flags(sys.argv[1:], _LIST_FLAGS),
-                prog_name="batonkv",
-                standalone_mode=False,
-            )
-        )
+        group: Any = get_command(app)
+        arguments = rewritten(sys.argv[1:], group.commands)
+        sys.exit(group(arguments, prog_name="batonkv", standalone_mode=False))
     except StartupError as error:
         message = str(error)
     except typer.Abort:

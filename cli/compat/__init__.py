@@ -1,0 +1,1 @@
+"""Command lines as vLLM takes them."""

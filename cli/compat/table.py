@@ -1,0 +1,193 @@
+"""vLLM's flags that batonkv lacks: the values at which each asks for what it does anyway."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+class _AnyValue:
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, str)
+
+
+ANY = _AnyValue()
+ON, OFF, EITHER, NEVER = (True,), (False,), (True, False), ()
+
+KERNELS = "batonkv has its own kernels, which --kernels chooses among; leave it out"
+GRAPHS = "steps are captured but never compiled, and --enforce-eager turns that off; leave it out"
+TEXT_ONLY = "only text is served; leave it out"
+SPECULATION = "the only drafts are n-grams, from --speculative-tokens N"
+REPLICAS = "run more nodes, with `batonkv serve --decode N` or `batonkv decode`"
+ONE_MACHINE = "a node's ranks share one machine; use --tensor-parallel-size"
+EXPERTS = "--tensor-parallel-size splits every expert among the ranks; leave it out"
+SIXTEEN_BITS = "weights are not quantised; serve a 16-bit checkpoint"
+
+# By what to do about any other value. A flag whose values are True or False is a switch.
+_ROWS: dict[str, dict[str, Any]] = {
+    "it is always on; leave it out": {
+        "enable-auto-tool-choice": ON,
+        "enable-reasoning": ON,
+        "enable-prompt-tokens-details": ON,
+        "enable-request-id-headers": ON,
+    },
+    "prompts are always computed in chunks; raise --max-num-batched-tokens": {
+        "enable-chunked-prefill": ON,
+    },
+    "--max-num-batched-tokens alone sets the size of a chunk": {
+        "long-prefill-token-threshold": ("0",),
+    },
+    "a request's `priority` always counts, and equals go in order; leave it out": {
+        "scheduling-policy": ("priority",),
+    },
+    "every adapter in --lora-modules is held whole, in --dtype; leave it out": {
+        "enable-lora": EITHER,
+        "max-loras": ANY,
+        "max-cpu-loras": ANY,
+        "max-lora-rank": ANY,
+        "lora-dtype": ("auto",),
+        "fully-sharded-loras": OFF,
+    },
+    "the log has one line for each generation, without its text; see --log-level": {
+        "disable-log-requests": ON,
+        "enable-log-requests": EITHER,
+        "enable-log-outputs": OFF,
+        "max-log-len": ANY,
+        "disable-log-stats": ON,
+        "uvicorn-log-level": ANY,
+        "disable-uvicorn-access-log": ON,
+        "disable-access-log-for-endpoints": ANY,
+        "use-tqdm-on-load": OFF,
+        "logging-config": NEVER,
+    },
+    "KV is kept in --dtype; leave it out": {"kv-cache-dtype": ("auto",)},
+    "size the pool with --gpu-memory-utilization or --num-blocks": {"kv-cache-memory-bytes": NEVER},
+    "every layer keeps the KV of every token, and the model's windows apply; leave it out": {
+        "disable-hybrid-kv-cache-manager": ON,
+        "disable-sliding-window": OFF,
+    },
+    "--host-cache-gib keeps evicted KV in host memory": {
+        "kv-offloading-backend": ("native",),
+        "swap-space": ("0",),
+    },
+    "routers learn of cached blocks by themselves, or through --redis-url; leave it out": {
+        "kv-events-config": NEVER,
+        "prefix-caching-hash-algo": NEVER,
+    },
+    "weights stay on the device; raise --tensor-parallel-size": {"cpu-offload-gb": ("0",)},
+    SIXTEEN_BITS: {"quantization": ("None",), "quantization-config": NEVER},
+    "models are read in Hugging Face's format; leave it out": {
+        "tokenizer-mode": ("auto", "hf"),
+        "config-format": ("auto", "hf"),
+        "safetensors-load-strategy": ("lazy",),
+        "model-loader-extra-config": NEVER,
+    },
+    "change the config with --hf-overrides": {"hf-config-path": NEVER},
+    "set HF_TOKEN in the environment": {"hf-token": NEVER},
+    "only generation is served": {
+        "runner": ("auto", "generate"),
+        "task": ("auto", "generate"),
+        "convert": ("auto", "none"),
+        "pooler-config": NEVER,
+    },
+    TEXT_ONLY: {
+        "language-model-only": ON,
+        "skip-mm-profiling": ON,
+        "mm-processor-cache-gb": ("0",),
+        "enable-prompt-embeds": OFF,
+        "allowed-local-media-path": NEVER,
+        "media-io-kwargs": NEVER,
+    },
+    ONE_MACHINE: {
+        "pipeline-parallel-size": ("1",),
+        "decode-context-parallel-size": ("1",),
+        "prefill-context-parallel-size": ("1",),
+        "distributed-executor-backend": ("mp", "uni"),
+        "nnodes": ("1",),
+        "node-rank": ("0",),
+        "master-addr": NEVER,
+        "headless": OFF,
+    },
+    EXPERTS: {"enable-expert-parallel": OFF, "enable-eplb": OFF, "all2all-backend": NEVER},
+    KERNELS: {
+        "disable-custom-all-reduce": ON,
+        "disable-cascade-attn": ON,
+        "enable-flashinfer-autotune": OFF,
+        "disable-flashinfer-autotune": ON,
+        "moe-backend": ("auto",),
+        "linear-backend": ("auto",),
+        "kernel-config": NEVER,
+        "numa-bind": OFF,
+    },
+    GRAPHS: {"max-cudagraph-capture-size": ("512",), "cudagraph-capture-sizes": NEVER},
+    "a message's parts are joined into one string; leave it out": {
+        "chat-template-content-format": ("auto", "string"),
+    },
+    "a request cannot bring a template; use --chat-template": {"trust-request-chat-template": OFF},
+    "llguidance enforces structured output; leave it out": {
+        "guided-decoding-backend": ("auto", "guidance"),
+    },
+    "a request can have 20 raw logprobs a token; leave it out": {
+        "max-logprobs": ("20",),
+        "logprobs-mode": ("raw_logprobs",),
+    },
+    "each token is sent as it comes; leave it out": {"stream-interval": ("1",)},
+    "a request asks for this itself, by `stream_options` or `return_token_ids`": {
+        "enable-force-include-usage": OFF,
+        "return-tokens-as-token-ids": OFF,
+    },
+    "run more of `batonkv router`": {"api-server-count": ("1",)},
+    "the API is HTTP, on --host and --port": {"grpc": OFF, "grpc-port": NEVER, "uds": NEVER},
+    "--allowed-origins lets pages send any header, but no cookies; leave it out": {
+        "allowed-headers": ('["*"]',),
+        "allowed-methods": ('["*"]',),
+        "allow-credentials": OFF,
+    },
+    "--max-queued-requests bounds each node's queue": {"max-num-queued-reqs": NEVER},
+    "a node keeps its weights until it stops; scale it to zero": {"enable-sleep-mode": OFF},
+    "there are no traces, but a request's `traceparent` is logged with its timings": {
+        "otlp-traces-endpoint": NEVER,
+        "collect-detailed-traces": NEVER,
+    },
+    "there are no plug-ins; --tool-call-parser and --reasoning-parser name built-in formats": {
+        "tool-parser-plugin": NEVER,
+        "reasoning-parser-plugin": NEVER,
+    },
+    "there are no plug-ins; a request has `logit_bias` and `structured_outputs`": {
+        "logits-processors": NEVER,
+    },
+    "there are no plug-ins; put a proxy in front": {"middleware": NEVER},
+    # Dynamo's workers take vLLM's flags, and these.
+    "the role is the command: `batonkv prefill` or `batonkv decode`": {
+        "disaggregation-mode": NEVER
+    },
+    "use --tool-call-parser": {"dyn-tool-call-parser": NEVER},
+    "use --reasoning-parser": {"dyn-reasoning-parser": NEVER},
+}
+_ADVICE_BY_PREFIX = {
+    "data-parallel-": REPLICAS,
+    "mm-": TEXT_ONLY,
+    "video-": TEXT_ONLY,
+    "spec-": SPECULATION,
+    "eplb-": EXPERTS,
+    "ssl-": "the router speaks plain HTTP; end TLS at an Ingress or a proxy",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    accepted: Any
+    advice: str
+
+    @property
+    def is_switch(self) -> bool:
+        return self.accepted in (ON, OFF, EITHER)
+
+
+TABLE = {
+    name: Row(accepted, advice)
+    for advice, flags in _ROWS.items()
+    for name, accepted in flags.items()
+}
+
+
+def advice_for_unlisted(name: str) -> str | None:
+    return next((text for start, text in _ADVICE_BY_PREFIX.items() if name.startswith(start)), None)

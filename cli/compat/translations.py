@@ -1,0 +1,144 @@
+"""vLLM's flags, and values of flags, that batonkv honours under another name."""
+
+import json
+from collections.abc import Callable, Collection
+from typing import Any
+
+from .syntax import Value, count_of
+from .table import GRAPHS, KERNELS, SPECULATION, TEXT_ONLY
+
+# None leaves a flag at its default. A dict is added to the flag's JSON.
+Flags = dict[str, Value | dict[str, Any] | None]
+
+_KERNELS = {"auto": "auto", "flash_attn": "flash-attn", "triton_attn": "triton"}
+
+
+class Refusal(Exception):
+    """Its message says what to do instead."""
+
+
+def _count(name: str) -> Callable[[str], Flags]:
+    return lambda text: {name: str(count_of(text) or text)}
+
+
+def _max_model_len(text: str) -> Flags:
+    """By default it is the model's, and a pool that is too small lowers it."""
+    return {
+        "max-model-len": None if text.lower() in ("-1", "auto") else str(count_of(text) or text)
+    }
+
+
+def _load_format(text: str) -> Flags:
+    if text not in ("auto", "hf", "safetensors", "dummy"):
+        raise Refusal("weights are read as Hugging Face stores them; use auto or safetensors")
+    return {"load-format": "auto" if text == "hf" else text}
+
+
+def _lora_modules(entries: list[str]) -> Flags:
+    def plain(entry: str) -> str:
+        module = _object(entry, ["name", "path", "base_model_name"], "write NAME=PATH")
+        if not {"name", "path"} <= module.keys():
+            raise Refusal("an adapter needs a name and a path")
+        return f"{module['name']}={module['path']}"
+
+    return {"lora-modules": [plain(e) if e.startswith("{") else e for e in entries]}
+
+
+def _speculation(text: str) -> Flags:
+    config = _object(text, ["method", "model", "num_speculative_tokens"], SPECULATION)
+    count = config.pop("num_speculative_tokens", None)
+    if count is None or not config or any(kind != "ngram" for kind in config.values()):
+        raise Refusal(SPECULATION)
+    return {"speculative-tokens": str(count)}
+
+
+def _kv_transfer(text: str) -> Flags:
+    advice = "KV moves between `batonkv prefill` and `batonkv decode` by itself; leave it out"
+    config = _object(text, ["kv_connector", "kv_role", "kv_connector_extra_config"], advice)
+    match config.get("kv_connector"), config.get("kv_connector_extra_config") or {}:
+        case "NixlConnector", extra if not extra:
+            return {"kv-transport": "nixl"}
+        case "OffloadingConnector", {"cpu_bytes_to_use": int(size), **more} if not more:
+            return {"host-cache-gib": str(min(size, 2**80) / 2**30)}
+    raise Refusal(f"{advice}, or use --host-cache-gib to keep more of it")
+
+
+def _attention_backend(text: str) -> Flags:
+    if text.lower() not in _KERNELS:
+        raise Refusal(KERNELS)
+    return {"kernels": _KERNELS[text.lower()]}
+
+
+def _attention(text: str) -> Flags:
+    return _attention_backend(str(_object(text, ["backend"], KERNELS).get("backend", "auto")))
+
+
+def _compilation(text: str) -> Flags:
+    config = _object(text, ["mode", "cudagraph_mode"], GRAPHS)
+    graphs = config.get("cudagraph_mode")
+    if config.get("mode", 0) not in (0, "NONE") or graphs not in (None, "NONE", "FULL"):
+        raise Refusal(GRAPHS)
+    return {"enforce-eager": True} if graphs == "NONE" else {}
+
+
+def _optimization_level(text: str) -> Flags:
+    if text != "0":
+        raise Refusal(GRAPHS)
+    return {"enforce-eager": True}
+
+
+def _media_limits(text: str) -> Flags:
+    if any(_object(text, ["image", "video", "audio"], TEXT_ONLY).values()):
+        raise Refusal(TEXT_ONLY)
+    return {}
+
+
+def _structured_outputs(text: str) -> Flags:
+    advice = "llguidance enforces structured output; leave it out"
+    config = _object(text, ["backend", "reasoning_parser"], advice)
+    if config.get("backend", "auto") not in ("auto", "guidance"):
+        raise Refusal(advice)
+    return {"reasoning-parser": str(parser)} if (parser := config.get("reasoning_parser")) else {}
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"it is not JSON: {error}") from None
+
+
+def _object(text: str, keys: Collection[str], advice: str) -> dict[str, Any]:
+    """Any other key asks for something that batonkv does not do."""
+    value = _json(text)
+    if not isinstance(value, dict) or value.keys() - keys:
+        raise Refusal(advice)
+    return value
+
+
+TRANSLATIONS: dict[str, Callable[[Any], Flags]] = {
+    # Flags of our own, whose values vLLM has more ways to write.
+    "max-model-len": _max_model_len,
+    "max-num-batched-tokens": _count("max-num-batched-tokens"),
+    "dtype": lambda text: {"dtype": {"half": "float16", "float": "float32"}.get(text, text)},
+    "load-format": _load_format,
+    "log-level": lambda text: {"log-level": text.lower()},
+    "lora-modules": _lora_modules,
+    "api-key": lambda keys: {"api-key": "\n".join(keys) if all(map(str.strip, keys)) else ""},
+    # vLLM's own.
+    "async-scheduling": lambda on: {"overlap": on},
+    "data-parallel-size": lambda text: {} if text == "1" else {"decode": text},
+    "device-memory-utilization": lambda text: {"gpu-memory-utilization": text},
+    "num-gpu-blocks-override": _count("num-blocks"),
+    "kv-offloading-size": lambda text: {"host-cache-gib": text},
+    "rope-scaling": lambda text: {"hf-overrides": {"rope_scaling": _json(text)}},
+    "rope-theta": lambda text: {"hf-overrides": {"rope_theta": _json(text)}},
+    "speculative-config": _speculation,
+    "kv-transfer-config": _kv_transfer,
+    "attention-backend": _attention_backend,
+    "attention-config": _attention,
+    "compilation-config": _compilation,
+    "optimization-level": _optimization_level,
+    "limit-mm-per-prompt": _media_limits,
+    "structured-outputs-config": _structured_outputs,
+}
