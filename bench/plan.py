@@ -1,5 +1,6 @@
-"""Sizing a node from a model's config: GPUs, requests that fit, and the time of a hand-off."""
+"""Sizing a fleet from a model's config: decode nodes by memory, prefill nodes by arithmetic."""
 
+import math
 from dataclasses import dataclass
 
 from ..checkpoint.config import DTYPE_BYTES, DType, ModelConfig
@@ -8,8 +9,20 @@ from ..common.errors import StartupError
 GIB = 2**30
 # What a process can use, which is a little under what the name promises.
 GPU_GIB = {"l4": 22, "a10g": 22, "a100-40": 39, "l40s": 44, "a100": 79, "h100": 79, "h200": 139}
+# The makers' peaks for dense 16-bit products.
+GPU_TFLOPS = {
+    "l4": 121,
+    "a10g": 70,
+    "a100-40": 312,
+    "l40s": 362,
+    "a100": 312,
+    "h100": 989,
+    "h200": 989,
+}
+PEAK_SHARE = 0.5  # what a prefill node is assumed to reach
 WORKING_BYTES = 4 * GIB  # on each GPU, for steps and CUDA itself. A node measures its own.
 _GPUS_IN_A_NODE = 1, 2, 4, 8
+_PROMPTS_HELD = 2  # by a prefill node: it ships one while it computes the next
 
 
 @dataclass(frozen=True)
@@ -36,23 +49,47 @@ def weight_bytes(config: ModelConfig, dtype: DType) -> int:
     return config.matrix_parameters() * DTYPE_BYTES[dtype]
 
 
-def plan_nodes(config: ModelConfig, needs: Needs) -> list[NodePlan]:
+def plan_nodes(config: ModelConfig, needs: Needs, pinned: int | None = None) -> list[NodePlan]:
     """One for each tensor-parallel size that holds a request, the smallest first."""
-    sizes = [gpus for gpus in _GPUS_IN_A_NODE if _splits(config, gpus)]
+    sizes = [pinned] if pinned else [gpus for gpus in _GPUS_IN_A_NODE if _splits(config, gpus)]
+    config.check_ranks(sizes[-1])
     plans = [plan for gpus in sizes if (plan := _plan_node(config, needs, gpus)).requests > 0]
     if not plans:
+        advice = "more ranks, " * bool(pinned) + "a larger --gpu or a shorter --context"
         raise StartupError(
             f"{weight_bytes(config, needs.dtype) / GIB:.1f} GiB of weights and one request of "
             f"{needs.context_tokens} tokens do not fit in {sizes[-1]} GPUs of "
-            f"{needs.gpu_bytes / GIB:g} GiB; choose a larger --gpu or a shorter --context"
+            f"{needs.gpu_bytes / GIB:g} GiB; choose {advice}"
         )
     return plans
 
 
 def choose(plans: list[NodePlan], concurrency: int) -> tuple[NodePlan, int]:
-    """The smallest node that holds all the requests, or else several of the largest."""
-    plan = next((plan for plan in plans if plan.requests >= concurrency), plans[-1])
-    return plan, -(-concurrency // plan.requests)
+    """The decode nodes with the fewest GPUs. Of equals the largest, which leave the most for KV."""
+    fleets = [(plan, -(-concurrency // plan.requests)) for plan in plans]
+    return min(fleets, key=lambda fleet: (fleet[0].gpus * fleet[1], fleet[1]))
+
+
+def choose_prefill(plans: list[NodePlan], busy_gpus: float) -> tuple[NodePlan, int]:
+    """The fewest GPUs again. Of equals the smallest nodes, whose ranks exchange the least."""
+    roomy = [plan for plan in plans if plan.requests >= _PROMPTS_HELD] or plans[-1:]
+    fleets = [(plan, max(math.ceil(busy_gpus / plan.gpus), 1)) for plan in roomy]
+    return min(fleets, key=lambda fleet: fleet[0].gpus * fleet[1])
+
+
+def prompt_flops(config: ModelConfig, tokens: int, cached: int) -> int:
+    """Of the layers' products and attention, for the tokens after the first `cached`."""
+    vocabulary = config.vocab_size * config.hidden_size * (2 - config.tie_word_embeddings)
+    products = (config.matrix_parameters(active=True) - vocabulary) * (tokens - cached)
+    windows = config.windows or [None] * config.num_hidden_layers
+    pairs = sum(_attended(tokens, window) - _attended(cached, window) for window in windows)
+    return 2 * (products + 2 * pairs * config.num_attention_heads * config.head_dim)
+
+
+def _attended(tokens: int, window: int | None) -> int:
+    """Pairs of a query and a key, in one layer."""
+    widest = min(window or tokens, tokens)
+    return widest * (widest + 1) // 2 + (tokens - widest) * widest
 
 
 def _splits(config: ModelConfig, gpus: int) -> bool:

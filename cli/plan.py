@@ -1,17 +1,50 @@
 """The `plan` command."""
 
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from ..bench.plan import GIB, GPU_GIB, WORKING_BYTES, Needs, choose, plan_nodes, weight_bytes
+from ..bench.plan import (
+    GIB,
+    GPU_GIB,
+    GPU_TFLOPS,
+    PEAK_SHARE,
+    WORKING_BYTES,
+    Needs,
+    choose,
+    choose_prefill,
+    plan_nodes,
+    prompt_flops,
+    weight_bytes,
+)
+from ..checkpoint.config import ModelConfig
 from ..checkpoint.opening import open_model
 from ..common.errors import StartupError
 from .flags import ModelFlags
 from .groups import with_flag_groups
 
 _USUAL_CONTEXT = 8192
+
+
+@dataclass(frozen=True)
+class PrefillFlags:
+    output_tokens: Annotated[
+        int | None, Option(min=1, help="The reply's part of --context. Default: an eighth.")
+    ] = None
+    stream_rate: Annotated[
+        float, Option(min=0.001, max=1e6, help="Tokens a second of one reply.")
+    ] = 30
+    cached_share: Annotated[
+        float, Option(min=0, max=1, help="Share of a prompt that is a prefix hit.")
+    ] = 0
+    gpu_tflops: Annotated[
+        float | None, Option(min=0.001, help="A GPU's peak. Default: that of --gpu, at 16 bits.")
+    ] = None
+    prefill_tensor_parallel_size: Annotated[
+        int | None, Option(min=1, max=64, help="Pin the GPUs of a prefill node.")
+    ] = None
 
 
 @with_flag_groups
@@ -22,11 +55,18 @@ def plan(
     context: Annotated[
         int | None, Option(min=1, help="Prompt plus output tokens of a request. Default: 8192.")
     ] = None,
-    concurrency: Annotated[int, Option(min=1, help="Requests at once.")] = 32,
+    concurrency: Annotated[int, Option(min=1, max=10**12, help="Requests at once.")] = 32,
+    tensor_parallel_size: Annotated[
+        int | None,
+        Option(
+            "--tensor-parallel-size", "-tp", min=1, max=64, help="Pin the GPUs of a decode node."
+        ),
+    ] = None,
     link_gbps: Annotated[float, Option(min=0.001, help="Gbit/s between two nodes.")] = 100,
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Option()] = "auto",
     gpu_memory_utilization: Annotated[float, Option(min=0.01, max=1)] = 0.9,
     block_size: Annotated[int, Option(min=1, max=1024)] = 16,
+    prefill: PrefillFlags,
     source: ModelFlags,
 ) -> None:
     """Work out the GPUs that a model needs, from its config alone."""
@@ -43,7 +83,9 @@ def plan(
         context_tokens=context or min(_USUAL_CONTEXT, trained),
         link_bytes_per_s=link_gbps * 1e9 / 8,
     )
-    plans = plan_nodes(config, needs)
+    if not prefill.gpu_tflops and needs.dtype != "float32":
+        prefill = replace(prefill, gpu_tflops=GPU_TFLOPS.get(gpu.lower()))
+    plans = plan_nodes(config, needs, tensor_parallel_size)
     best, nodes = choose(plans, concurrency)
     sizes = ", ".join(f"{each.requests:,} at size {each.gpus}" for each in plans)
     rows = {
@@ -54,13 +96,40 @@ def plan(
         "Load": f"{concurrency:,} at once, of {needs.context_tokens:,} tokens each",
         "Tensor-parallel size": f"{best.gpus}",
         "Decode nodes": f"{nodes:,}",
+        "Decode GPUs": f"{nodes * best.gpus:,}",
         "KV pool of a node": f"{best.pool_bytes / GIB:,.1f} GiB, {best.pool_tokens:,} tokens",
         "Requests that fit a node": f"{best.requests:,} ({sizes})",
         "Hand-off of a request": f"{best.handoff_bytes / GIB:,.2f} GiB, "
         f"{best.handoff_s * 1000:,.0f} ms at {link_gbps:g} Gbit/s",
     }
-    for name, value in rows.items():
+    for name, value in (rows | _prefill_rows(config, needs, concurrency, prefill)).items():
         print(f"{name:26}{value}")
+
+
+def _prefill_rows(
+    config: ModelConfig, needs: Needs, concurrency: int, flags: PrefillFlags
+) -> dict[str, str]:
+    if (flags.output_tokens or 0) >= needs.context_tokens:
+        raise StartupError(
+            f"--output-tokens {flags.output_tokens} leaves no prompt in a --context of "
+            f"{needs.context_tokens}"
+        )
+    plans = plan_nodes(config, needs, flags.prefill_tensor_parallel_size)
+    if not flags.gpu_tflops:
+        return {"Prefill nodes": "give --gpu-tflops to size them"}
+    output = flags.output_tokens or max(needs.context_tokens // 8, 1)
+    prompt = needs.context_tokens - output
+    cached = int(prompt * flags.cached_share)
+    arrivals_per_s = concurrency * flags.stream_rate / output  # one for each reply that ends
+    gpu_seconds = prompt_flops(config, prompt, cached) / (flags.gpu_tflops * 1e12 * PEAK_SHARE)
+    best, nodes = choose_prefill(plans, arrivals_per_s * gpu_seconds)
+    return {
+        "Prompts": f"{arrivals_per_s:,.2f} a second, of {prompt:,} tokens with {cached:,} cached",
+        "Prefill of a prompt": f"{gpu_seconds / best.gpus * 1000:,.0f} ms, "
+        f"at an assumed {PEAK_SHARE:.0%} of {flags.gpu_tflops:g} TFLOP/s a GPU",
+        "Prefill nodes": f"{nodes:,} of size {best.gpus}, "
+        f"busy {arrivals_per_s * gpu_seconds / (nodes * best.gpus):.0%} of the time",
+    }
 
 
 def _gpu_gib(gpu: str) -> float:

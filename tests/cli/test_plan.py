@@ -6,9 +6,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from safetensors import safe_open
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
 
-from batonkv.bench.plan import weight_bytes
+from batonkv.bench.plan import prompt_flops, weight_bytes
 from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.cli.main import main
 from support.k8s.hub import MODEL, TOKEN, Hub
@@ -25,6 +28,15 @@ QWEN_72B = {
     "rms_norm_eps": 1e-6,
     "rope_theta": 1e6,
     "torch_dtype": "bfloat16",
+}
+QWEN3_32B = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "vocab_size": 151936,
+    "hidden_size": 5120,
+    "intermediate_size": 25600,
+    "num_hidden_layers": 64,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
 }
 
 
@@ -69,11 +81,48 @@ def test_the_size_follows_the_gpu_and_the_load(plan, flags, size, nodes):
     assert (rows["Tensor-parallel size"], rows["Decode nodes"]) == (str(size), str(nodes))
 
 
+@pytest.mark.parametrize(
+    ("pin", "size", "nodes", "gpus"),
+    [([], 4, 3, 12), (["-tp", "8"], 8, 2, 16), (["-tp=2"], 2, 8, 16)],
+)
+def test_the_fewest_gpus_are_chosen_unless_the_ranks_are_pinned(plan, pin, size, nodes, gpus):
+    rows = plan("--concurrency=256", *pin, **QWEN3_32B)
+    found = [int(rows[name]) for name in ("Tensor-parallel size", "Decode nodes", "Decode GPUs")]
+    assert found == [size, nodes, gpus]
+
+
+@pytest.mark.parametrize(
+    ("flags", "nodes"),
+    [
+        # 7.5 prompts a second, each of 447 TFLOP in products and 54 in attention, at 494.5 a GPU.
+        ([], "8 of size 1, busy 95% of the time"),
+        (["--prefill-tensor-parallel-size=4"], "2 of size 4, busy 95% of the time"),
+        (["--stream-rate=60"], "16 of size 1, busy 95% of the time"),
+        (["--output-tokens=4096"], "2 of size 1, busy 52% of the time"),
+        (["--cached-share=0.9"], "1 of size 1, busy 83% of the time"),
+        # One such GPU has room for only one prompt.
+        (["--gpu=76", "--gpu-tflops=989"], "4 of size 2, busy 95% of the time"),
+        (["--gpu=79"], "give --gpu-tflops to size them"),
+        (["--dtype=float32"], "give --gpu-tflops to size them"),
+    ],
+)
+def test_prefill_nodes_follow_the_prompts_that_arrive(plan, flags, nodes):
+    assert plan("--concurrency=256", *flags, **QWEN3_32B)["Prefill nodes"] == nodes
+
+
+def test_the_work_of_a_token_is_what_torch_counts(tiny_model):
+    layers = AutoModelForCausalLM.from_pretrained(tiny_model, attn_implementation="eager").model
+    with FlopCounterMode(display=False) as counter:
+        layers(torch.tensor([[1]]))
+    flops = prompt_flops(Checkpoint.open(tiny_model).config, 1, cached=0)
+    assert flops == pytest.approx(counter.get_total_flops(), abs=64)  # but for the rotary angles
+
+
 def test_heads_decide_which_sizes_there_are_and_what_a_hand_off_carries(plan):
     uneven = plan("--concurrency=999", num_attention_heads=28, num_key_value_heads=4, head_dim=128)
     assert uneven["Tensor-parallel size"] == "4"
     # Two KV heads on eight GPUs are stored, and shipped, four times.
-    repeated = plan("--concurrency=999", "--link-gbps=25", num_key_value_heads=2)
+    repeated = plan("-tp=8", "--link-gbps=25", num_key_value_heads=2)
     assert repeated["KV a token"] == "81,920 bytes"
     assert repeated["Hand-off of a request"] == "2.50 GiB, 859 ms at 25 Gbit/s"
 
@@ -82,6 +131,10 @@ def test_heads_decide_which_sizes_there_are_and_what_a_hand_off_carries(plan):
     ("flag", "cause"),
     [
         ("--gpu=l4", "do not fit in 8 GPUs of 22 GiB"),
+        ("-tp=2", "do not fit in 2 GPUs"),
+        ("--prefill-tensor-parallel-size=1", "more ranks"),
+        ("-tp=6", "these can: 1, 2, 4, 8"),
+        ("--output-tokens=8192", "leaves no prompt"),
         ("--gpu=tpu", "none of l4"),
         ("--gpu=nan", "none of l4"),
         ("--context=40000", "past the model's 32768"),
