@@ -225,6 +225,9 @@ class RouterFlags:
     node_wait: Annotated[
         float, Option(min=0, help="Seconds that a request waits when no node is left.")
     ] = 20.0
+    queue_timeout: Annotated[
+        float | None, Option(min=0, help="Seconds that a request waits for room; then a 429.")
+    ] = None
     startup_wait: Annotated[float, Option(hidden=True)] = 3.0
 
     @property

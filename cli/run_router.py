@@ -55,6 +55,7 @@ def run_router(
             disaggregate=router.disaggregate,
             silence_s=router.node_timeout,
             node_wait_s=router.node_wait,
+            queue_timeout_s=router.queue_timeout,
             startup_wait_s=router.startup_wait,
         )
         fleet = LiveFleet(settings, registry, redis)

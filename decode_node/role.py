@@ -29,7 +29,8 @@ class DecodeRole:
         self.outbox: list[Output] = []
         self.compiling: dict[str, tuple[Sequence, Source | None]] = {}  # wait for their grammar
         self._receiver = receiver
-        self._silent_since: dict[str, float] = {}  # generations without a first token
+        # For generations without a first token: when they came, and their wait in the router.
+        self._silent_since: dict[str, tuple[float, float]] = {}
         self._unstarted: set[str] = set()  # generations that have been in no step
 
     def submit(self, order: Generate, source: Source | None, now: float) -> None:
@@ -38,7 +39,7 @@ class DecodeRole:
         except RequestError as error:
             self.fail(order.key, Failure("invalid", error.message, error.param, error.code))
             return
-        self._silent_since[order.key] = now
+        self._silent_since[order.key] = now, order.waited_s
         if order.request.sampling.grammar:
             self.outbox.append(Output(order.key))  # compiling, too, could kill the node
             self.compiling[order.key] = generation.leader, source
@@ -77,7 +78,7 @@ class DecodeRole:
                 self.fail(key, Failure("invalid", generation.failure.message))
                 continue
             if key in self._silent_since:
-                timings = self._first_token(generation, self._silent_since.pop(key))
+                timings = self._first_token(generation, *self._silent_since.pop(key))
             self.totals.generated_tokens += len(tokens)
             self.outbox.append(Output(key, tokens, timings, None, generation.leader.preemptions))
 
@@ -93,11 +94,11 @@ class DecodeRole:
         self.outbox.append(Output(key, queued=True))
         self._receiver.schedule(leader, source, now)
 
-    def _first_token(self, generation: Generation, submitted_at: float) -> Timings:
+    def _first_token(self, generation: Generation, submitted_at: float, waited_s: float) -> Timings:
         leader = generation.leader
         queue_s = (leader.admitted_at or submitted_at) - submitted_at
         if not generation.resumed:
             self.totals.prompt_tokens += leader.prompt_len
             self.totals.cached_tokens += leader.cached_tokens
-            self.on_queue_time(queue_s)
+            self.on_queue_time(waited_s + queue_s)
         return Timings(leader.cached_tokens, queue_s, leader.transfer_s)

@@ -27,6 +27,7 @@ class Fetch:
     names: list[BlockHash] = field(default_factory=list)  # empty until the connection is opened
     first: int = 0  # the place of names[0] among the sequence's blocks
     offer: Offer | None = None
+    prefilled: range = range(0)  # the tokens that the holder has computed for this hand-off
     writing: list[int] = field(default_factory=list)
     revocable: bool = True
     pulled_at: float = 0.0
@@ -53,6 +54,7 @@ class Receiver:
         self.fetches: dict[Fetch, None] = {}
         self.quarantine: dict[Fetch, None] = {}  # ended, but a write may still reach their blocks
         self.outcomes: Counter[str] = Counter()
+        self.discarded_tokens = 0  # computed by a prefill node, and then not handed over
         self.pulls: list[tuple[int, float]] = []  # tokens and seconds, for whoever measures rates
         self._scheduler, self._wire, self._settings = scheduler, wire, settings
         self._block_size = scheduler.settings.block_size
@@ -98,6 +100,9 @@ class Receiver:
         if fetch.ended:
             return
         fetch.offer, fetch.heard_at = offer, now
+        if fetch.source.job:
+            end = min(offer.blocks * self._block_size, fetch.source.tokens)
+            fetch.prefilled = range(offer.cached_tokens, end)
         if offer.started and fetch.sequence.state is State.NEW:
             self._scheduler.add(fetch.sequence)
         self._advance(fetch, now)
@@ -133,7 +138,8 @@ class Receiver:
         # The job's lease ran out while we waited for room, but its blocks may well stay cached.
         self._close(fetch, "expired")
         cache = Source(fetch.source.holder, fetch.source.tokens)
-        self.fetches[Fetch(next(self._ids), fetch.sequence, cache, now, handoff=True)] = None
+        retry = Fetch(next(self._ids), fetch.sequence, cache, now, handoff=True)
+        retry.prefilled, self.fetches[retry] = fetch.prefilled, None
 
     def settled(self, fetch: Fetch) -> None:
         del self.quarantine[fetch]
@@ -177,6 +183,9 @@ class Receiver:
 
     def _end(self, fetch: Fetch, outcome: str) -> None:
         self._close(fetch, outcome)
+        if fetch.sequence.state is not State.DONE:
+            arrived = max(fetch.sequence.computed, fetch.prefilled.start)
+            self.discarded_tokens += max(fetch.prefilled.stop - arrived, 0)
         fetch.sequence.cached_elsewhere = fetch.source.keeps and outcome == "complete"
         self._scheduler.loaded(fetch.sequence, keep_blocks=not fetch.writing)
 

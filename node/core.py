@@ -124,6 +124,7 @@ class NodeCore:
             ),
             active_blocks=self.scheduler.pool.num_active,
             wanted_blocks=sum(self._limits.blocks_for(len(s.tokens)) for s in queued),
+            last_priority=self.scheduler.admitted[-1].priority if self.scheduler.admitted else 0,
             leaving=self.leaving,
         )
 

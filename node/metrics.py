@@ -109,6 +109,9 @@ class NodeMetrics(Collector):
             yield self._counter(name, f"KV {unit} moved.", values, "direction", "transport")
         outcomes = {name: node.core.receiver.outcomes[name] for name in _FETCH_OUTCOMES}
         yield self._counter("batonkv_kv_fetches", "Fetches that ended.", outcomes, "outcome")
+        meaning = "Prompt tokens that a prefill node computed, and this node had to compute again."
+        discarded = node.core.receiver.discarded_tokens
+        yield self._counter("batonkv_discarded_prefill_tokens", meaning, discarded)
         if node.publisher:
             yield self._gauge("batonkv_redis_up", "Whether Redis answers.", node.publisher.up)
 

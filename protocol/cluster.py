@@ -10,7 +10,7 @@ Role = Literal["prefill", "decode", "both"]
 
 # What a node understands beyond release 0.1. An older node drops a field that it does not know,
 # which can mean a wrong answer, so whatever is newer goes only to nodes that list it.
-FEATURES: tuple[str, ...] = ()
+FEATURES: tuple[str, ...] = ("waited",)
 
 
 class Fingerprint(Struct, frozen=True):
@@ -68,4 +68,5 @@ class Load(Struct, frozen=True, kw_only=True):
     queued_tokens: int = 0  # prompt tokens still to be computed here
     active_blocks: int = 0
     wanted_blocks: int = 0  # by what is queued
+    last_priority: int = 0  # of the sequence that would be preempted first
     leaving: bool = False

@@ -37,6 +37,7 @@ class Generate(Message, frozen=True, tag="Generate"):
     request: Request
     source: Source | None = None
     outputs: dict[int, list[int]] | None = None  # to resume: each unfinished choice's tokens
+    waited_s: float = 0.0  # in the router, for the node's metric of queue time
 
 
 class Prefill(Message, frozen=True, tag="Prefill"):

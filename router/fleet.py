@@ -1,7 +1,6 @@
 """The fleet behind the API: its members, the prefix index, and the placing of requests."""
 
 import asyncio
-from collections.abc import Collection
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from ..common.errors import prompt_too_long
 from ..protocol.cluster import Role
 from ..protocol.generation import Request
 from ..protocol.hashing import chain_hashes, root_hash
+from .admission import Admission
 from .contract import Caller
 from .dispatch import Candidates, candidates, known_tokens
 from .links import NodeLinks
@@ -21,7 +21,9 @@ from .metrics import RouterMetrics
 from .placement import Placement, PlacementQuery, TypicalOutput, place
 from .run import LiveRun
 from .settings import FleetSettings
+from .ticket import Ticket
 from .view import NodeView
+from .waiting import WaitingRoom
 
 if TYPE_CHECKING:
     from ..cluster.redis_index import RedisIndex
@@ -38,6 +40,9 @@ class LiveFleet:
         self.metrics = RouterMetrics(settings.model_name, registry)
         for role, gauge in self.metrics.nodes.items():
             gauge.set_function(partial(self._count, role))
+        self.queue = WaitingRoom(Admission(self._groups), self.nodes.links)
+        self.nodes.on_change = self.queue.stir
+        self.metrics.waiting.set_function(lambda: self.queue.admission.waiting)
         self.leaving = False
         self._started = False
         self._heard_of: dict[str, str] = {}
@@ -78,25 +83,23 @@ class LiveFleet:
         return run
 
     async def choose(
-        self,
-        request: Request,
-        outputs: dict[int, list[int]] | None,
-        *,
-        shunned: Collection[NodeView] = (),
-        last: NodeView | None = None,
+        self, ticket: Ticket, *, admitted: bool
     ) -> tuple[PlacementQuery, Placement] | None:
-        """Where a request should go now, or None if no node can take it. It left `last`."""
+        """Where a request should go now, or None if no node can take it."""
         while True:
-            nodes = [view for view in self.nodes.links if view not in shunned]
-            groups = self._groups(request, outputs, nodes, last)
-            lookups = [await self._lookup(request, outputs, group, last) for group in groups]
+            groups = self._groups(ticket)
+            lookups = [await self._lookup(ticket, group) for group in groups]
             # Redis took a moment. Placing must be one act with committing, on live nodes only.
-            if all(view in self.nodes.links for view in nodes):
+            if all(view in self.nodes.links for group in groups for view in group.holders):
                 break
-        options = [
-            (query, place(query, g.generators, g.prefillers, g.holders, self.settings.disaggregate))
-            for query, g in zip(lookups, groups, strict=True)
-        ]
+        options = []
+        for query, group in zip(lookups, groups, strict=True):
+            nodes = group.generators
+            if nodes := self.queue.admission.with_room(ticket, nodes) if admitted else nodes:
+                policy = self.settings.disaggregate
+                options.append(
+                    (query, place(query, nodes, group.prefillers, group.holders, policy))
+                )
         return min(options, key=lambda option: option[1].seconds, default=None)
 
     def describe(self) -> dict[str, Any]:
@@ -106,6 +109,7 @@ class LiveFleet:
             "model": self.settings.model_name,
             "disaggregate": self.settings.disaggregate,
             "index": index,
+            "waiting": self.queue.admission.waiting,
             "nodes": [self._describe(view) for view in nodes],
             "unavailable": dict(self.nodes.problems),
         }
@@ -123,13 +127,9 @@ class LiveFleet:
     def _count(self, role: Role) -> int:
         return sum(view.info.role == role and not view.leaving for view in self.nodes.links)
 
-    def _groups(
-        self,
-        request: Request,
-        outputs: dict[int, list[int]] | None,
-        nodes: list[NodeView],
-        last: NodeView | None,
-    ) -> list[Candidates]:
+    def _groups(self, ticket: Ticket) -> list[Candidates]:
+        request, outputs, last = ticket.request, ticket.outputs, ticket.last
+        nodes = [view for view in self.nodes.links if view not in ticket.shunned]
         known = len(request.prompt) + max(map(len, (outputs or {}).values()), default=0)
         longest = len(request.prompt) + request.sampling.max_tokens
         # Pools that are sized from free memory differ a little. The largest must not get every
@@ -138,18 +138,16 @@ class LiveFleet:
             longest = int(_NEARLY_ALL * longest)
         if request.adapter:
             nodes = [view for view in nodes if request.adapter in view.info.adapters.values()]
-        groups = candidates(nodes, known, longest, under_way=outputs is not None)
+        # Whether queues are full is for admission to say.
+        groups = candidates(nodes, known, longest, under_way=True)
+        if self.settings.disaggregate == "never":
+            groups = [Candidates(group.generators, [], group.holders) for group in groups]
         # Other weights would go on in another voice, which is still better than not going on.
         same = [g for g in groups if last and g.generators[0].fingerprint == last.fingerprint]
         return same or groups
 
-    async def _lookup(
-        self,
-        request: Request,
-        outputs: dict[int, list[int]] | None,
-        group: Candidates,
-        last: NodeView | None,
-    ) -> PlacementQuery:
+    async def _lookup(self, ticket: Ticket, group: Candidates) -> PlacementQuery:
+        request, outputs, last = ticket.request, ticket.outputs, ticket.last
         tokens, first = known_tokens(request, outputs), group.holders[0]
         size = first.info.fingerprint.block_size
         choice_matters = len(group.holders) > 1

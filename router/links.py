@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import closing
 from typing import Literal, Protocol
 
@@ -48,6 +49,7 @@ class NodeLinks:
         self.index = MemoryIndex()
         self.first_link_at: float | None = None
         self.decode_context = 0  # the longest sequence that a decode node holds
+        self.on_change: Callable[[], None] = lambda: None  # a node has reported, or has gone
         self._settings, self._holdings = settings, holdings
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._boot_ids: set[str] = set()  # of the nodes that have a link, or are about to
@@ -146,6 +148,7 @@ class NodeLinks:
                 raise
             del self.links[link.view]
             self._measure_context()
+            self.on_change()
             connection.close()
             loss = await self._diagnose(link.view, error)
             log.log(logging.INFO if loss == "drained" else logging.WARNING, "%s %s", url, loss)
@@ -177,6 +180,7 @@ class NodeLinks:
         if report.load.leaving:
             for listener in list(link.listeners.values()):
                 listener.on_leaving()
+        self.on_change()
 
     async def _diagnose(self, view: NodeView, error: OSError) -> Loss:
         """Only a death may be a request's fault, so tell it apart from the rest."""

@@ -75,4 +75,6 @@ class RouterMetrics:
         )
         nodes = gauge("batonkv_nodes", "Nodes that this router can use.", "role")
         self.nodes = {role: nodes.labels(model_name, role) for role in get_args(Role)}
+        waiting = gauge("vllm:num_requests_waiting", "Requests waiting for a node with room.")
+        self.waiting = waiting.labels(model_name)
         self.in_flight = gauge("batonkv_requests_in_flight", "Open requests.").labels(model_name)

@@ -92,7 +92,7 @@ def place(
                 prompt_s, helper = handoff_s, prefill
         if best and prompt_s > best[0]:
             continue  # most nodes of a large fleet are out by now
-        seconds = _queue_s(node) + prompt_s + _generating_s(query, node)
+        seconds = queue_s(node) + prompt_s + _generating_s(query, node)
         if best is None or (seconds, node.chosen_at) < best[:2]:
             best = seconds, node.chosen_at, work, helper
     assert best
@@ -119,7 +119,7 @@ def _best_prefill(works: list[PromptPlan], fleet: Sequence[NodeView]) -> tuple[P
 
     def rank(work: PromptPlan) -> tuple[float, int]:
         node = work.node
-        seconds = _queue_s(node) + work.fetch_s + work.compute_s
+        seconds = queue_s(node) + work.fetch_s + work.compute_s
         if work.reused_tokens == most:
             rounds, step_s = (latest - node.chosen_at) / len(fleet), node.load.rates.decode_step_s
             seconds -= min(rounds * step_s / 2, work.fetch_s + step_s)
@@ -156,7 +156,7 @@ def _work(query: PlacementQuery, node: NodeView, holder: NodeView) -> PromptPlan
     )
 
 
-def _queue_s(node: NodeView) -> float:
+def queue_s(node: NodeView) -> float:
     return node.load.queued_tokens / node.load.rates.compute_tokens_per_s
 
 

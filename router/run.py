@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from ..common.errors import RequestError
 from ..protocol.generation import Request, Token
@@ -19,7 +21,9 @@ from .placement import Placement, PlacementQuery, TypicalOutput, overbooking
 from .progress import Progress
 from .record import RequestRecord
 from .settings import FleetSettings
+from .ticket import Ticket
 from .view import NodeView
+from .waiting import WaitingRoom
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +39,11 @@ class Placer(Protocol):
     settings: FleetSettings
     nodes: NodeLinks
     metrics: RouterMetrics
+    queue: WaitingRoom
     typical_output: TypicalOutput
 
     async def choose(
-        self,
-        request: Request,
-        outputs: dict[int, list[int]] | None,
-        *,
-        shunned: Collection[NodeView],
-        last: NodeView | None,
+        self, ticket: Ticket, *, admitted: bool
     ) -> tuple[PlacementQuery, Placement] | None: ...
 
 
@@ -75,6 +75,7 @@ class LiveRun:
         self.cached_tokens = 0
         self._fleet, self._request = fleet, request
         self._progress = Progress(request.sampling.n)
+        self._ticket = Ticket(request, self._progress, party=id(caller))
         self._record = RequestRecord(fleet.metrics, caller, len(request.prompt))
         self._attempt: _Attempt | None = None
         self._placing: asyncio.Task[None] | None = None
@@ -83,15 +84,19 @@ class LiveRun:
         self._new_future = asyncio.get_running_loop().create_future
         self._changed: asyncio.Future[None] = self._new_future()
         self._error: RequestError | None = None
-        self._shunned: set[NodeView] = set()
         self._refusal: RequestError | None = None
-        self._accepted = self._closed = False
+        self._closed, self._arrived_at = False, asyncio.get_running_loop().time()
         self._deaths, self._waited_s = 0, 0.0  # since its last token
 
     async def begin(self) -> None:
-        """Return once a node has accepted the request, so that a refusal can be an HTTP status."""
-        await self._place(last=None)
-        while not self._accepted:
+        """Return once the request is accepted, so that a refusal can be an HTTP status."""
+        turn = self._fleet.queue.enter(self._ticket)
+        waits = not turn.done() and self._patience_s is None
+        if waits and (node := self._fleet.queue.admission.likeliest_node(self._ticket)):
+            self.decode_node, self._placing = node.url, asyncio.create_task(self._place(turn))
+            return  # so that a stream can keep its connection alive while it waits
+        await self._place(turn)
+        while not self._ticket.under_way:
             await self._wait()
 
     async def __aiter__(self) -> AsyncIterator[list[Token]]:
@@ -114,7 +119,10 @@ class LiveRun:
         self._closed = True
         self._stop()
         if self._progress.done:
-            self._fleet.typical_output.note(self._progress.tokens // self._request.sampling.n)
+            tokens = self._progress.tokens // self._request.sampling.n
+            self._fleet.typical_output.note(tokens)
+            cut_short = self._progress.reason == "length"
+            self._fleet.queue.admission.replies.note(tokens, cut_short=cut_short)
         self._record.end(self._progress, self._error)
 
     def on_output(self, output: Output) -> None:
@@ -122,7 +130,7 @@ class LiveRun:
         if output.failure:
             self._refused(output.failure, self._attempt.decode.view)
             return
-        self._accepted, self._attempt.started = True, not output.queued
+        self._ticket.under_way, self._attempt.started = True, not output.queued
         if output.timings:
             self._attempt.prompt_is_over()
             if not self._progress.tokens:
@@ -131,6 +139,8 @@ class LiveRun:
             self._attempt.fruitful, self._deaths, self._waited_s = True, 0, 0.0
             self._record.heard(output)
             self._unread += tokens
+            if self._progress.done:  # its client may take its time to read them
+                self._fleet.queue.leave(self._ticket)
         self._wake()
 
     def on_lost(self, loss: Loss) -> None:
@@ -146,8 +156,8 @@ class LiveRun:
             self._resume(loss)
 
     def on_leaving(self) -> None:
-        under_way = self._accepted and not self._progress.done  # else the node will refuse it
-        if under_way and (self._placing is None or self._placing.done()):
+        movable = self._ticket.under_way and not self._progress.done  # else the node refuses it
+        if movable and (self._placing is None or self._placing.done()):
             self._placing = asyncio.create_task(self._move())
 
     def _refused(self, failure: Failure, node: NodeView) -> None:
@@ -156,40 +166,63 @@ class LiveRun:
             return
         if failure.kind == "overloaded":
             self._refusal = RequestError(failure.message, code="overloaded", status=429)
-        self._shunned.add(node)
+        self._ticket.shunned.add(node)
         self._resume("refused")
 
     def _resume(self, cause: str) -> None:
         assert self._attempt
-        last = self._attempt.decode.view
+        self._ticket.last = self._attempt.decode.view
         self._stop()
         if not self._progress.done:
             self._record.moved(cause)
-            self._placing = asyncio.create_task(self._place(last))
+            self._placing = asyncio.create_task(self._place())
 
-    async def _place(self, last: NodeView | None) -> None:
+    async def _place(self, turn: asyncio.Future[bool] | None = None) -> None:
         polls = count(1)
         try:
-            while not self._progress.done and (choice := await self._choose(last)) is None:
-                if self._refusal and not self._accepted:
+            while not (choice := await self._choose_in_turn(turn)) and not self._progress.done:
+                turn = None
+                self._fleet.queue.leave(self._ticket)
+                if self._refusal and not self._ticket.under_way:
                     raise self._refusal
                 if self._waited_s >= self._fleet.settings.node_wait_s:
                     raise RequestError("no node can take the request", code="no_node", status=503)
                 await asyncio.sleep(_NODE_POLL_S)
                 self._waited_s += _NODE_POLL_S
                 if next(polls) * _NODE_POLL_S >= _SHUN_S:
-                    self._shunned.clear()
+                    self._ticket.shunned.clear()
         except RequestError as error:
+            self._fleet.queue.leave(self._ticket)
             self._error = error
             self._wake()
         else:
             if not self._progress.done and choice:
                 self._send(*choice)
 
+    async def _choose_in_turn(
+        self, turn: asyncio.Future[bool] | None
+    ) -> tuple[PlacementQuery, Placement] | None:
+        turn = turn or self._fleet.queue.enter(self._ticket)
+        if not turn.done():
+            await asyncio.wait([turn], timeout=(patience_s := self._patience_s))
+            if not turn.done():
+                message = f"no node had room for the request within {patience_s:g} s"
+                raise RequestError(message, code="overloaded", status=429)
+        if not turn.result() or self._progress.done:
+            return None
+        return await self._fleet.choose(self._ticket, admitted=True)
+
+    @property
+    def _patience_s(self) -> float | None:
+        """No limit, once its client is being served."""
+        served = self._ticket.under_way or self._fleet.queue.admission.has_company(self._ticket)
+        return None if served else self._fleet.settings.queue_timeout_s
+
     async def _move(self) -> None:
         """Leave a draining node, with the KV, if a peer has room. Otherwise stay for now."""
         assert self._attempt
-        choice = await self._choose(self._attempt.decode.view)
+        self._ticket.last = self._attempt.decode.view
+        choice = await self._fleet.choose(self._ticket, admitted=False)
         if choice and not self._progress.done:
             query, placement = choice
             if not overbooking(placement.decode.node, query.tokens, min(query.choices, 1)):
@@ -199,20 +232,17 @@ class LiveRun:
                 return
         await asyncio.sleep(_MOVE_RETRY_S)
 
-    async def _choose(self, last: NodeView | None) -> tuple[PlacementQuery, Placement] | None:
-        outputs = self._outputs()
-        return await self._fleet.choose(self._request, outputs, shunned=self._shunned, last=last)
-
-    def _outputs(self) -> dict[int, list[int]] | None:
-        return self._progress.outputs if self._accepted else None
-
     def _send(self, query: PlacementQuery, placement: Placement) -> None:
         key, links = secrets.token_hex(8), self._fleet.nodes.links
-        generate, job = commit(key, self._request, self._outputs(), query, placement)
+        generate, job = commit(key, self._request, self._ticket.outputs, query, placement)
+        self._fleet.queue.admission.placed(self._ticket, placement.decode.node)
         decode = links[placement.decode.node]
         prefill = links[placement.prefill.node] if placement.prefill else None
         if prefill and job:
             prefill.send(job)
+        if "waited" in decode.view.info.features:
+            waited_s = asyncio.get_running_loop().time() - self._arrived_at
+            generate = replace(generate, waited_s=waited_s)
         decode.send(generate)
         decode.listeners[key] = self
         (prefill or decode).view.promise(query.probes.keys)
@@ -241,3 +271,4 @@ class LiveRun:
         if self._attempt:
             self._attempt.end()
         self._attempt = self._placing = None
+        self._fleet.queue.leave(self._ticket)

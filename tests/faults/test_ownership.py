@@ -182,8 +182,10 @@ async def test_requests_that_fit_the_decode_pool_only_one_at_a_time(rig):
 @played
 async def test_a_hand_off_that_waits_past_its_lease_still_comes_from_the_cache(rig):
     _, decode = rig.boot("prefill", 64), rig.boot("decode", 32, max_num_seqs=1)
-    fleet = await rig.router()
-    await asyncio.gather(asking(rig, fleet, 20, max_tokens=400), asking(rig, fleet, 100, seed=1))
+    one, other = await rig.router(), await rig.router()  # one alone would keep the second back
+    first = asking(rig, one, 20, max_tokens=400)
+    await until(lambda: decode.core.scheduler.admitted)
+    await asyncio.gather(first, asking(rig, other, 100, seed=1))
     assert decode.core.receiver.outcomes["expired"] == 1
     assert counts(decode)["computed"] == 1 + 4
 
@@ -259,6 +261,7 @@ async def test_a_client_that_never_reads_holds_no_blocks_and_delays_no_one(rig):
 async def test_open_ended_requests_spread_over_pools_of_nearly_equal_size(rig):
     nodes = rig.boot("both", 40), rig.boot("both", 39), rig.boot("both", 20)
     fleet = await rig.router()
+    fleet.queue.admission.replies.tokens = 50  # so that all six have room
     runs = [await fleet.start(request(20, seed, 10_000), Caller("id", None)) for seed in range(6)]
     assert {run.decode_node for run in runs} == {f"http://{n.process.host}" for n in nodes[:2]}
     for run in runs:

@@ -245,7 +245,8 @@ def test_dashboards_and_alerts_show_a_fleet_that_is_short_of_kv(release, tmp_pat
 
         wait(scraped_moment)
         before = {name: counters(name) for name, _ in rates.values()}
-        with release.under_load(clients=12, max_tokens=250):
+        # Routers let in only what fits, but one request's choices can outgrow a pool together.
+        with release.under_load(clients=4, max_tokens=200, n=3):
             wait(lambda: firing("BatonkvKvPressure") == firing("BatonkvPreemption") == decoders)
             now = wait(scraped_moment)
             usage = panel("KV utilisation", time=now)

@@ -39,6 +39,7 @@ class Rig:
         self._transports, self._tickets = ["nixl"] * one_sided + ["tcp"], {}
 
     def boot(self, role, num_blocks, host=None, tier_blocks=0, overlap=True, grace_s=25, **limits):
+        max_queued = limits.pop("max_queued", 100)
         host, size, random = host or f"127.0.1.{len(self.nodes)}", self._block_size, self.random
         limits = {"max_num_seqs": 16, "max_num_batched_tokens": 32} | limits
         model = TagModel(num_blocks + tier_blocks, size)
@@ -64,7 +65,7 @@ class Rig:
             secret="secret",
             kv_transport="auto",
             host_cache_gib=0,
-            max_queued=100,
+            max_queued=max_queued,
             step_timeout_s=120,
             grace_s=grace_s,
         )
@@ -89,15 +90,14 @@ class Rig:
         process.frozen = True
         asyncio.get_running_loop().call_later(seconds, go_on)
 
-    async def router(self, disaggregate="always", silence_s=FleetSettings.silence_s):
+    async def router(self, disaggregate="always", **settings):
         settings = FleetSettings(
             "model",
             "tokenizer",
             self._context,
             secret="secret",
             disaggregate=disaggregate,
-            silence_s=silence_s,
-            node_wait_s=100,
+            **{"node_wait_s": 100} | settings,
         )
         self.routers.append(fleet := LiveFleet(settings, CollectorRegistry(), None))
         urls = frozenset(f"http://{host}" for host in self.nodes)
@@ -114,16 +114,19 @@ class Rig:
         cores = [node.core for node in self.nodes.values() if not node.process.dead]
         views = [view for fleet in self.routers for view in fleet.nodes.links]
         busy = (not c.idle or c.store.pool.num_active or c.store.tier.num_active for c in cores)
+        queues = [fleet.queue.admission for fleet in self.routers]
+        if any(queue._turns._parties or queue._rooms for queue in queues):
+            return False
         return not any(busy) and not any(
             v.load.sequences or v.load.queued or v.promised for v in views
         )
 
-    async def ask(self, fleet, request, stop_chance=0.0):
+    async def ask(self, fleet, request, stop_chance=0.0, caller=None):
         """Read a reply, and check every token of it."""
         choices = range(request.sampling.n)
         expected = {choice: expected_output(request, choice, self._context) for choice in choices}
         outputs, ended = {choice: [] for choice in choices}, set()
-        with closing(await fleet.start(request, Caller("id", None))) as run:
+        with closing(await fleet.start(request, caller or Caller("id", None))) as run:
             async for tokens in run:
                 stopped = set()
                 for token in (token for token in tokens if token.choice not in stopped):
@@ -140,11 +143,11 @@ class Rig:
                 ended |= stopped
         assert ended == set(choices), "a choice never ended"
 
-    def play(self, scenario):
+    def play(self, scenario, limit_s=600):
         """Run `scenario`, then wait for every pool to empty. A failure names the seed."""
 
         async def run():
-            async with asyncio.timeout(600):
+            async with asyncio.timeout(limit_s):
                 await scenario
                 await until(self.is_empty, every_s=0.5)
 

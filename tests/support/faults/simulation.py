@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from batonkv.common.errors import RequestError
 from batonkv.protocol.generation import Request, Sampling
+from batonkv.router.contract import Caller
 from support.faults.rig import Rig
 from support.tags import TAG_VOCAB
 
@@ -24,13 +25,17 @@ class Simulation:
         self.rig = Rig(seed, block_size=4, context=64, one_sided=seed % 4 > 0, **SHORT_LEASES)
         self.random, self.seen = self.rig.random, Counter()
         self._prompts = [self._tokens(self.random.randint(1, 30)) for _ in range(3)]
+        self._wide = Caller("of a request with many prompts", None)
 
     async def run(self):
         random, rig = self.random, self.rig
         for role in random.choice(["pd", "pdd", "ppd", "bb", "bbb"]):
             self._boot(ROLES[role])
         for _ in range(random.choice([1, 1, 2])):
-            await rig.router(random.choice(["auto", "always", "always"]))
+            policy, timeout_s = random.choice(["auto", "always", "always"]), random.uniform(0, 10)
+            fleet = await rig.router(policy, queue_timeout_s=random.choice([None, timeout_s]))
+            # Expecting too little lets in more than fits, as a change in the traffic would.
+            fleet.queue.admission.replies.tokens = random.choice([1, 256])
         rig.lost_index_updates = 0.1
         rig.network.late_writes, rig.network.damaged_writes = random.choice([0, 0.1, 0.3]), 0.03
         clients = [self._client(random.choice(rig.routers)) for _ in range(random.randint(4, 12))]
@@ -71,12 +76,17 @@ class Simulation:
         )
         request = Request(prompt=prompt, sampling=sampling, priority=random.choice([0, 0, -1, 1]))
         patience_s = random.uniform(0, 1) if random.random() < 0.25 else None
+        caller = self._wide if random.random() < 0.3 else None
+        self.seen["came to a queue"] += fleet.queue.admission.waiting > 0
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(patience_s):
-                    await self.rig.ask(fleet, request, stop_chance=0.01)
+                    await self.rig.ask(fleet, request, stop_chance=0.01, caller=caller)
                     self.seen["finished"] += 1
         except RequestError as error:
+            if error.code == "overloaded" and fleet.settings.queue_timeout_s is not None:
+                self.seen["waited too long"] += 1
+                return
             assert error.code == "nodes_died" and self.seen["crash"] >= 2, error
             self.seen["failed after two deaths"] += 1
 

@@ -66,27 +66,27 @@ class Release:
         urls = {pod.server.url for pod in self.pods("prefill", "decode")}
         self.wait(lambda: all(self.nodes_seen_by(pod) == urls for pod in self.pods("router")))
 
-    def complete(self, prompt, max_tokens):
+    def complete(self, prompt, max_tokens, n=1):
         """A streamed greedy completion: its headers, and its tokens."""
         body = {"prompt": prompt, "max_tokens": max_tokens, "stream": True, "temperature": 0}
-        body |= {"ignore_eos": True, "return_token_ids": True}
+        body |= {"ignore_eos": True, "return_token_ids": True, "n": n}
         reply = self.http.post(f"{self.url}/v1/completions", json=body)
         assert reply.status_code == 200, reply.text
         *events, last = [line[6:] for line in reply.text.splitlines() if line.startswith("data: ")]
         assert last == "[DONE]" and all("choices" in event for event in events), reply.text
         tokens = [t for event in events for t in json.loads(event)["choices"][0]["token_ids"]]
-        assert len(tokens) == max_tokens
+        assert len(tokens) == n * max_tokens
         return reply.headers, tokens
 
     @contextmanager
-    def under_load(self, clients, max_tokens, pause_s=0.0):
+    def under_load(self, clients, max_tokens, pause_s=0.0, n=1):
         """Yields a growing list of (prompt, headers, tokens). Raises if any request has failed."""
         replies, stop = [], threading.Event()
 
         def client():
             while not stop.wait(pause_s):
                 prompt = ids(64, seed=next(_SEEDS))
-                replies.append((prompt, *self.complete(prompt, max_tokens)))
+                replies.append((prompt, *self.complete(prompt, max_tokens, n)))
 
         with ThreadPoolExecutor(clients) as pool:
             running = [pool.submit(client) for _ in range(clients)]

@@ -1,0 +1,116 @@
+"""The router's queue. A request waits here until a node has room to generate it. No clock or I/O.
+
+On a node it would wait with its prompt computed, until the prefill node needed those blocks back.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+
+from ..common.errors import RequestError
+from .dispatch import Candidates
+from .placement import queue_s
+from .room import ReplyLength, Room
+from .ticket import Ticket
+from .turns import Turns
+from .view import NodeView
+
+_LOOK_AHEAD = 16  # parties, for one that can use a node which those before it cannot
+_BACKLOG_S = 1.0  # of prompts; enough to keep a node busy
+
+
+class Admission:
+    def __init__(self, nodes_for: Callable[[Ticket], list[Candidates]]) -> None:
+        self.replies = ReplyLength()
+        self._nodes_for, self._turns = nodes_for, Turns()
+        self._rooms: dict[NodeView, Room] = {}  # those that hold a ticket
+        self._booked: dict[Ticket, Room] = {}
+
+    @property
+    def waiting(self) -> int:
+        return self._turns.waiting
+
+    def enter(self, ticket: Ticket) -> None:
+        """Queue it, in the place that its arrival gives it."""
+        if not ticket.under_way and (nodes := _generators(self._nodes_for(ticket))):
+            places = sum(max(node.info.max_queued - node.load.queued, 0) for node in nodes)
+            if self.waiting >= places:
+                raise RequestError("every node's queue is full", code="overloaded", status=429)
+        self._turns.add(ticket)
+
+    def likeliest_node(self, ticket: Ticket) -> NodeView | None:
+        """The emptiest of those that could generate it."""
+        nodes = _generators(self._nodes_for(ticket))
+        return min(nodes, key=lambda n: n.load.active_blocks / n.info.num_blocks, default=None)
+
+    def has_company(self, ticket: Ticket) -> bool:
+        """Whether its party has another request here, waiting or running."""
+        return self._turns.size_of_party(ticket) > 1
+
+    def admit(self, fleet: Collection[NodeView]) -> Iterator[tuple[Ticket, bool]]:
+        """Those whose wait is over: true if room is held for it, false if no node could do."""
+        awaited: set[NodeView] = set()  # nothing overtakes, or a long request could wait for ever
+        place = 0
+        while place < _LOOK_AHEAD and (ticket := self._turns.at(place)):
+            if not (groups := self._nodes_for(ticket)):
+                self._turns.discard(ticket)
+                yield ticket, False
+                continue
+            nodes = [node for node in _generators(groups) if node not in awaited]
+            if self._turns.is_served(ticket) and _are_backlogged(groups, self._rooms):
+                place += 1  # its prompts would stand between the nodes and whoever comes next
+            elif node := next((node for node in nodes if self._takes(node, ticket)), None):
+                self._turns.admit(ticket)
+                self._book(ticket, node).unsent[ticket] = None
+                yield ticket, True
+            else:
+                awaited.update(nodes)
+                if all(node in awaited or node.info.role == "prefill" for node in fleet):
+                    return
+                place += 1
+
+    def with_room(self, ticket: Ticket, nodes: list[NodeView]) -> list[NodeView]:
+        """Where an admitted request may be placed."""
+        held = self._booked[ticket].node
+        return [node for node in nodes if node is held or self._takes(node, ticket)]
+
+    def placed(self, ticket: Ticket, node: NodeView) -> None:
+        self._unbook(ticket)
+        self._book(ticket, node)
+
+    def leave(self, ticket: Ticket) -> None:
+        """Free its place in the queue, or its room, if it has either."""
+        self._turns.discard(ticket)
+        self._unbook(ticket)
+
+    def _takes(self, node: NodeView, ticket: Ticket) -> bool:
+        if room := self._rooms.get(node):
+            return room.takes(ticket)
+        # One is always let in: it may be too large for any estimate, and other routers' smaller
+        # requests must not take every gap.
+        return ticket.under_way or node.load.queued < node.info.max_queued
+
+    def _book(self, ticket: Ticket, node: NodeView) -> Room:
+        room = self._rooms.get(node) or Room(node, self.replies)
+        self._rooms[node] = self._booked[ticket] = room
+        room.tickets[ticket] = None
+        return room
+
+    def _unbook(self, ticket: Ticket) -> None:
+        if room := self._booked.pop(ticket, None):
+            del room.tickets[ticket]
+            room.unsent.pop(ticket, None)
+            if not room.tickets:
+                del self._rooms[room.node]
+
+
+def _generators(groups: list[Candidates]) -> list[NodeView]:
+    return [node for group in groups for node in group.generators]
+
+
+def _are_backlogged(groups: list[Candidates], rooms: dict[NodeView, Room]) -> bool:
+    """Whether the nodes that compute prompts have enough of them, with those about to be sent."""
+    nodes = [node for group in groups for node in group.prefillers or group.generators]
+    unsent = sum(ticket.tokens for room in rooms.values() for ticket in room.unsent)
+    return all(
+        queue_s(node) + unsent / len(nodes) / node.load.rates.compute_tokens_per_s > _BACKLOG_S
+        for node in nodes
+    )
