@@ -1,5 +1,6 @@
-# Three images: `docker build --target gpu`, `--target cpu` and `--target router`.
+# The chart's images are `--target gpu`, `cpu` and `router`. `--target as-vllm` replaces vLLM's.
 ARG BASE=python:3.12-slim-bookworm
+ARG DEVICE=gpu
 
 FROM ${BASE} AS wheel
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ \
@@ -47,3 +48,13 @@ RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/
 # Where GKE mounts the driver. NVIDIA's own runtime needs no help.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
+
+# As vLLM's manifests expect: its commands, the user root, and Hugging Face's cache in root's home.
+FROM ${DEVICE} AS as-vllm
+COPY docker/as_vllm /opt/as_vllm
+USER root
+ENV PATH=/opt/as_vllm/bin:${PATH} PYTHONPATH=/opt/as_vllm HOME=/root HF_HUB_CACHE=
+ENTRYPOINT ["vllm", "serve"]
+
+# The last stage is what a build with no --target makes.
+FROM gpu

@@ -229,6 +229,8 @@ class RouterFlags:
         float | None, Option(min=0, help="Seconds that a request waits for room; then a 429.")
     ] = None
     startup_wait: Annotated[float, Option(hidden=True)] = 3.0
+    # For a manifest's probes and scrapes: silent until ready, and with the nodes' metrics.
+    as_vllm: Annotated[bool, Option(hidden=True)] = False
 
     @property
     def api_keys(self) -> tuple[str, ...]:

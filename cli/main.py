@@ -15,6 +15,7 @@ from ..protocol.cluster import Role
 from ..protocol.connection import SECRET_VARIABLE
 from .bench import bench
 from .compat.rewriting import rewritten
+from .compat.translations import Flags
 from .extras import import_extra
 from .flags import (
     EngineFlags,
@@ -185,9 +186,21 @@ def _node_url(url: str) -> str:
 
 
 def main() -> None:
+    _run(sys.argv[1:])
+
+
+def main_as_vllm(arguments: list[str]) -> None:
+    """The `vllm` command of the image that stands in for vLLM's."""
+    if arguments[:1] != ["serve"]:
+        print_error("this `vllm` is batonkv, and has only `vllm serve`; see `batonkv --help`")
+        sys.exit(2)
+    _run(arguments, defaults={"host": "0.0.0.0", "as-vllm": True})
+
+
+def _run(given: list[str], defaults: Flags | None = None) -> None:
     try:
         group: Any = get_command(app)
-        arguments = rewritten(sys.argv[1:], group.commands)
+        arguments = rewritten(given, group.commands, defaults)
         sys.exit(group(arguments, prog_name="batonkv", standalone_mode=False))
     except StartupError as error:
         message = str(error)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import sys
+from typing import Any
 
 from ..checkpoint.adapter import open_adapters
 from ..checkpoint.fingerprint import tokenizer_digest
@@ -77,9 +78,15 @@ def run_router(
         app = create_app(api, checkpoint, tokenizer, fleet, registry)
         settle_memory()
 
-        server = HttpServer(app, process.shutdown_timeout)
-        http = asyncio.create_task(server.serve([listener]))
         nodes = asyncio.create_task(fleet.nodes.run(discovery))
+        front: Any = app
+        if router.as_vllm:
+            from .compat.one_server import WithNodeMetrics, until
+
+            front = WithNodeMetrics(app, registry, lambda: fleet.nodes.urls)
+            await first_of(asyncio.create_task(until(lambda: fleet.ready)), nodes, stopping)
+        server = HttpServer(front, process.shutdown_timeout)
+        http = asyncio.create_task(server.serve([listener]))
         await first_of(http, nodes, stopping)
         fleet.leaving = server.should_exit = True
         await first_of(http, nodes)

@@ -18,6 +18,7 @@ _SHAPES: dict[str, Shape] = {
     "model": "value",
     "api-key": "row",
     "async-scheduling": "switch",
+    "disable-prefix-caching": "switch",
 }
 # Such a vLLM server waits for another project's router to pair it, in a protocol that we lack.
 _HALF_OF_A_SPLIT = "kv-transfer-config", "kv-transport"
@@ -32,7 +33,9 @@ class _Commands:
     every: Mapping[str, Mapping[str, Any]]
 
 
-def rewritten(arguments: list[str], commands: Mapping[str, Any]) -> list[str]:
+def rewritten(
+    arguments: list[str], commands: Mapping[str, Any], defaults: Flags | None = None
+) -> list[str]:
     """`arguments` start with the command's name. Only one that takes a model is touched."""
     every = {
         name: {option.opts[0][2:]: option for option in command.params if option.name != "model"}
@@ -48,7 +51,7 @@ def rewritten(arguments: list[str], commands: Mapping[str, Any]) -> list[str]:
         return [command, "--help"]
 
     is_alone = command == "serve" and "prefill" not in line.flags
-    flags: Flags = {}
+    flags: Flags = dict(defaults or {})
     added_keys: Flags = {}
     refusals = []
     for name, value in line.flags.items():

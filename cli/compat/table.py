@@ -44,6 +44,7 @@ _ROWS: dict[str, dict[str, Any]] = {
         "max-cpu-loras": ANY,
         "max-lora-rank": ANY,
         "lora-dtype": ("auto",),
+        "lora-target-modules": NEVER,
         "fully-sharded-loras": OFF,
     },
     "the log has one line for each generation, without its text; see --log-level": {
@@ -57,8 +58,12 @@ _ROWS: dict[str, dict[str, Any]] = {
         "disable-access-log-for-endpoints": ANY,
         "use-tqdm-on-load": OFF,
         "logging-config": NEVER,
+        "log-config-file": NEVER,
     },
-    "KV is kept in --dtype; leave it out": {"kv-cache-dtype": ("auto",)},
+    "KV is kept in --dtype; leave it out": {
+        "kv-cache-dtype": ("auto",),
+        "kv-cache-dtype-skip-layers": NEVER,
+    },
     "size the pool with --gpu-memory-utilization or --num-blocks": {"kv-cache-memory-bytes": NEVER},
     "every layer keeps the KV of every token, and the model's windows apply; leave it out": {
         "disable-hybrid-kv-cache-manager": ON,
@@ -66,7 +71,7 @@ _ROWS: dict[str, dict[str, Any]] = {
     },
     "--host-cache-gib keeps evicted KV in host memory": {
         "kv-offloading-backend": ("native",),
-        "swap-space": ("0",),
+        "swap-space": ANY,  # vLLM itself stopped using it before it dropped the flag
     },
     "routers learn of cached blocks by themselves, or through --redis-url; leave it out": {
         "kv-events-config": NEVER,
@@ -81,6 +86,13 @@ _ROWS: dict[str, dict[str, Any]] = {
         "model-loader-extra-config": NEVER,
     },
     "change the config with --hf-overrides": {"hf-config-path": NEVER},
+    "a model's code comes from its --revision": {"code-revision": NEVER},
+    "choose the GPUs with CUDA_VISIBLE_DEVICES": {"device-ids": NEVER},
+    "the router always has a tokenizer, and a `prompt` may be token ids; leave it out": {
+        "skip-tokenizer-init": OFF,
+        "tokens-only": OFF,
+    },
+    "--api-key guards /docs too; leave it out": {"disable-fastapi-docs": OFF},
     "set HF_TOKEN in the environment": {"hf-token": NEVER},
     "only generation is served": {
         "runner": ("auto", "generate"),
@@ -95,6 +107,7 @@ _ROWS: dict[str, dict[str, Any]] = {
         "enable-prompt-embeds": OFF,
         "allowed-local-media-path": NEVER,
         "media-io-kwargs": NEVER,
+        "ec-transfer-config": NEVER,
     },
     ONE_MACHINE: {
         "pipeline-parallel-size": ("1",),
@@ -104,9 +117,16 @@ _ROWS: dict[str, dict[str, Any]] = {
         "nnodes": ("1",),
         "node-rank": ("0",),
         "master-addr": NEVER,
+        "master-port": NEVER,
         "headless": OFF,
     },
-    EXPERTS: {"enable-expert-parallel": OFF, "enable-eplb": OFF, "all2all-backend": NEVER},
+    EXPERTS: {
+        "enable-expert-parallel": OFF,
+        "enable-eplb": OFF,
+        "enable-dbo": OFF,
+        "all2all-backend": NEVER,
+        "num-redundant-experts": ("0",),
+    },
     KERNELS: {
         "disable-custom-all-reduce": ON,
         "disable-cascade-attn": ON,
@@ -117,7 +137,15 @@ _ROWS: dict[str, dict[str, Any]] = {
         "kernel-config": NEVER,
         "numa-bind": OFF,
     },
-    GRAPHS: {"max-cudagraph-capture-size": ("512",), "cudagraph-capture-sizes": NEVER},
+    GRAPHS: {
+        "max-cudagraph-capture-size": ("512",),
+        "cudagraph-capture-sizes": NEVER,
+        "cuda-graph-sizes": NEVER,
+        "max-seq-len-to-capture": ANY,  # a sequence of any length is
+    },
+    "each step is planned while the one before it runs; leave it out": {
+        "num-scheduler-steps": ("1",),
+    },
     "a message's parts are joined into one string; leave it out": {
         "chat-template-content-format": ("auto", "string"),
     },
@@ -141,8 +169,18 @@ _ROWS: dict[str, dict[str, Any]] = {
         "allowed-methods": ('["*"]',),
         "allow-credentials": OFF,
     },
-    "--max-queued-requests bounds each node's queue": {"max-num-queued-reqs": NEVER},
-    "a node keeps its weights until it stops; scale it to zero": {"enable-sleep-mode": OFF},
+    "--max-queued-requests bounds each node's queue": {
+        "max-num-queued-reqs": NEVER,
+        "max-num-queued-tokens": NEVER,
+    },
+    "/metrics has the load, and each request's log line its timings; leave it out": {
+        "enable-server-load-tracking": OFF,
+        "enable-per-request-metrics": OFF,
+    },
+    "a node keeps its weights until it stops; scale it to zero": {
+        "enable-sleep-mode": OFF,
+        "weight-transfer-config": NEVER,
+    },
     "there are no traces, but a request's `traceparent` is logged with its timings": {
         "otlp-traces-endpoint": NEVER,
         "collect-detailed-traces": NEVER,
@@ -168,6 +206,7 @@ _ADVICE_BY_PREFIX = {
     "video-": TEXT_ONLY,
     "spec-": SPECULATION,
     "eplb-": EXPERTS,
+    "mamba-": "no recurrent state is kept; leave it out",
     "ssl-": "the router speaks plain HTTP; end TLS at an Ingress or a proxy",
 }
 

@@ -127,6 +127,7 @@ TRANSLATIONS: dict[str, Callable[[Any], Flags]] = {
     "api-key": lambda keys: {"api-key": "\n".join(keys) if all(map(str.strip, keys)) else ""},
     # vLLM's own.
     "async-scheduling": lambda on: {"overlap": on},
+    "disable-prefix-caching": lambda on: {"enable-prefix-caching": not on},
     "data-parallel-size": lambda text: {} if text == "1" else {"decode": text},
     "device-memory-utilization": lambda text: {"gpu-memory-utilization": text},
     "num-gpu-blocks-override": _count("num-blocks"),

@@ -1,7 +1,9 @@
 """Command lines that were written for vLLM."""
 
 import json
+import re
 import shlex
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 from typer.main import get_command
 
 from batonkv.cli.compat.rewriting import rewritten
-from batonkv.cli.compat.table import TABLE
+from batonkv.cli.compat.table import ANY, TABLE
 from batonkv.cli.compat.translations import TRANSLATIONS
 from batonkv.cli.main import app
 from batonkv.common.errors import StartupError
@@ -58,6 +60,7 @@ def test_what_is_done_anyway_changes_nothing(flags):
         ("--dtype half --log-level DEBUG", {"dtype": "float16", "log_level": "debug"}),
         ("--load_format safetensors", {"load_format": "safetensors"}),
         ("--api-key old --api-key a 'b c'", {"api_key": "a\nb c"}),
+        ("--disable-prefix-caching --swap-space 16", {"enable_prefix_caching": False}),
         ("-dp 4 -tp 2", {"decode": 4, "tensor_parallel_size": 2}),
         ("--no-async-scheduling -O0", {"overlap": False, "enforce_eager": True}),
         ("-cc.cudagraph_mode=NONE", {"enforce_eager": True}),
@@ -216,6 +219,16 @@ def test_only_flags_that_do_something_are_in_the_help():
     own = {name for c in COMMANDS.values() for option in c.params for name in option.opts}
     assert not own & {f"--{name}" for name in TABLE}
     assert rewritten(["serve", "--kv-cache-dtype=fp8", "-h"], COMMANDS) == ["serve", "--help"]
+
+
+def test_the_docs_name_each_flag_that_is_taken_and_no_other():
+    docs = Path(__file__).parents[2] / "docs"
+    page = (docs / "from-vllm.md").read_text().partition("## Ways to write")[2]
+    named = set(re.findall(r"--(?:\[no-]|no-)?([a-z][a-z-]+)", page.replace("_", "-")))
+    own = {option.opts[0][2:] for option in COMMANDS["serve"].params}
+    always = {name for name, row in TABLE.items() if row.accepted is ANY or True in row.accepted}
+    assert always | (TRANSLATIONS.keys() - own) <= named
+    assert named <= {*own, *TABLE, *TRANSLATIONS, "model", "config", "help"}
 
 
 JSON = st.recursive(
