@@ -12,6 +12,8 @@ from ..router.settings import Disaggregation
 
 API_KEY_VARIABLE = "BATONKV_API_KEY"
 REDIS_URL_VARIABLE = "BATONKV_REDIS_URL"
+IDLE_TIMEOUT_VARIABLE = "VLLM_HTTP_TIMEOUT_KEEP_ALIVE"
+IDLE_TIMEOUT_S = 75  # past common proxies', so that they are the ones to close
 
 
 def _trimmed(value: str | None) -> str | None:
@@ -205,6 +207,9 @@ class RouterFlags:
     default_chat_template_kwargs: Annotated[
         dict[str, Any] | None, _json_option("Variables for the template. A request's own win.")
     ] = None
+    seed: Annotated[
+        int | None, Option(help="Seeds the requests that bring no seed, in order of arrival.")
+    ] = None
     root_path: Annotated[str, Option(help="The prefix under which a proxy shows the API.")] = ""
     node_headers: Annotated[bool, Option(help="Name the nodes in each reply's headers.")] = True
     allowed_origins: Annotated[
@@ -219,6 +224,15 @@ class RouterFlags:
             help="Clients must send this key, or one of these.",
         ),
     ] = None
+    idle_timeout: Annotated[
+        int,
+        Option(
+            min=1,
+            max=10**6,
+            envvar=IDLE_TIMEOUT_VARIABLE,
+            help="Seconds that a client's idle connection stays open.",
+        ),
+    ] = IDLE_TIMEOUT_S
     node_timeout: Annotated[
         float, Option(min=1, help="Seconds of silence after which a node is given up.")
     ] = 4.0

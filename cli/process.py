@@ -17,7 +17,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, disable_creat
 
 from ..common.errors import StartupError
 from ..common.sockets import listen
-from .flags import ProcessFlags
+from .flags import IDLE_TIMEOUT_S, ProcessFlags
 from .logs import configure_logging, print_error
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def new_registry() -> CollectorRegistry:
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: Any, grace_s: float) -> None:
+    def __init__(self, app: Any, grace_s: float, idle_s: int = IDLE_TIMEOUT_S) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -73,7 +73,7 @@ class HttpServer(uvicorn.Server):
                 log_config=None,
                 access_log=False,
                 server_header=False,
-                timeout_keep_alive=75,  # past common proxies', so that they are the ones to close
+                timeout_keep_alive=idle_s,
                 timeout_graceful_shutdown=round(grace_s),
             )
         )

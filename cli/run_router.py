@@ -74,6 +74,7 @@ def run_router(
             parse_origins(router.allowed_origins or []),
             root_path=router.root_path,
             node_headers=router.node_headers,
+            seed=router.seed,
         )
         app = create_app(api, checkpoint, tokenizer, fleet, registry)
         settle_memory()
@@ -85,7 +86,7 @@ def run_router(
 
             front = WithNodeMetrics(app, registry, lambda: fleet.nodes.urls)
             await first_of(asyncio.create_task(until(lambda: fleet.ready)), nodes, stopping)
-        server = HttpServer(front, process.shutdown_timeout)
+        server = HttpServer(front, process.shutdown_timeout, router.idle_timeout)
         http = asyncio.create_task(server.serve([listener]))
         await first_of(http, nodes, stopping)
         fleet.leaving = server.should_exit = True

@@ -1,5 +1,6 @@
 """The router's HTTP application: which routes exist, and how a request reaches the fleet."""
 
+import random
 import re
 import time
 from collections.abc import Awaitable, Callable
@@ -48,6 +49,7 @@ class ApiSettings:
     node_headers: bool = True  # whether replies name the nodes that served them
     keep_alive_seconds: float = 5.0
     max_body_bytes: int = MAX_BODY_BYTES
+    seed: int | None = None  # of the seeds that requests without one are given
 
 
 def parse_origins(values: list[str]) -> tuple[str, ...]:
@@ -68,7 +70,10 @@ def create_app(
     registry: CollectorRegistry,
 ) -> FastAPI:
     app = FastAPI(title="batonkv", redoc_url=None, root_path=_root_path(settings.root_path))
-    front = _Front(settings, RequestBuilder.of_model(checkpoint, tokenizer), fleet)
+    builder = RequestBuilder.of_model(checkpoint, tokenizer)
+    if settings.seed is not None:
+        builder = replace(builder, seeds=random.Random(settings.seed))
+    front = _Front(settings, builder, fleet)
     for endpoint in ENDPOINTS:
         app.post(endpoint.path, summary=endpoint.summary)(front.handler(endpoint))
     describe_endpoints(app, ENDPOINTS, needs_key=bool(settings.api_keys))

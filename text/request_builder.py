@@ -1,9 +1,9 @@
 """What a caller asks for, checked and turned into a request for an engine."""
 
 import logging
-import secrets
+import random
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -56,6 +56,8 @@ class RequestBuilder:
     defaults: SamplingDefaults
     context_tokens: int
     adapter: str = ""  # the digest of the LoRA adapter that its requests are for
+    max_output_tokens: int | None = None  # the server's limit on every reply
+    seeds: random.Random = field(default_factory=random.SystemRandom)  # for requests with none
 
     @classmethod
     def of_model(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> "RequestBuilder":
@@ -65,7 +67,8 @@ class RequestBuilder:
         config = checkpoint.config
         named = checkpoint.eos_token_ids | {tokenizer.eos_token_id}
         eos = frozenset(i for i in named if i is not None and 0 <= i < config.vocab_size)
-        return cls(tokenizer, config.vocab_size, eos, defaults, config.max_position_embeddings)
+        context, limit = config.max_position_embeddings, checkpoint.max_output_tokens
+        return cls(tokenizer, config.vocab_size, eos, defaults, context, max_output_tokens=limit)
 
     def completions(
         self, prompts: list[str | list[int]], options: Options, extras: Extras
@@ -123,13 +126,14 @@ class RequestBuilder:
         if options.use_beam_search and options.n + len(ends) > self.vocab_size:
             raise bad_field("n", "there are more beams than tokens that do not stop")
 
+        room = min(room, self.max_output_tokens or room)
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
         # A model's defaults are advice on drawing at random, which beam search does not do.
         chosen = (SamplingDefaults() if options.use_beam_search else self.defaults).under(options)
         sampling = Sampling(
             max_tokens=max(max_tokens, 1),  # an engine always samples; the caller drops the token
             min_tokens=min(options.min_tokens, max_tokens),
-            seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
+            seed=self.seeds.getrandbits(64) if options.seed is None else options.seed % 2**64,
             n=options.n,
             temperature=chosen.temperature,
             top_k=1 if chosen.top_p == 0 else min(max(chosen.top_k, 0), self.vocab_size),

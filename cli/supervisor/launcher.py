@@ -18,6 +18,7 @@ from ...common.sockets import http_url, listen, local_host
 from ...protocol.connection import SECRET_VARIABLE
 from ..flags import (
     API_KEY_VARIABLE,
+    IDLE_TIMEOUT_VARIABLE,
     REDIS_URL_VARIABLE,
     EngineFlags,
     ModelFlags,
@@ -59,6 +60,7 @@ def launch(
     private = {API_KEY_VARIABLE: router.api_key, REDIS_URL_VARIABLE: process.redis_url}
     environment = os.environ | {name: value for name, value in private.items() if value}
     environment[SECRET_VARIABLE] = os.environ.get(SECRET_VARIABLE) or secrets.token_hex(32)
+    environment.pop(IDLE_TIMEOUT_VARIABLE, None)  # a flag at its default is not passed on
     names = process.served_model_name or [model]
     shared = replace(process, host=_LOOPBACK, served_model_name=names, redis_url=None)
     threads = engine.threads or max(usable_cores() // len(roles), 1)

@@ -80,6 +80,9 @@ def test_only_what_will_be_used_is_downloaded(tiny_model, tmp_path, opened):
         assert names(opened(hub.url)[0]) == names(tiny_model)
         assert names(opened(hub.url, trust_remote_code=True)[0]) == names(tiny_model) | {"own.py"}
         expected = names(old) - {"own.py", "consolidated.safetensors"}
+        with pytest.raises(RuntimeError, match="--load-format safetensors"):
+            opened(hub.url, revision="old", engine={"load_format": "safetensors"})
+        assert not any(path.endswith(".bin") for _, path in hub.requests)
         assert names(opened(hub.url, revision="old")[0]) == expected
 
 
