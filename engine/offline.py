@@ -4,8 +4,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ..common.errors import RequestError, StartupError
-from ..protocol.generation import Logprobs
 from ..text.checked import convert
+from ..text.logprobs import Logprob, PromptLogprobs, by_token, of_prompt
 from ..text.options import Count, Options, TopLogprobs
 from ..text.reader import Delta
 from ..text.request_builder import Job
@@ -47,13 +47,6 @@ class SamplingParams(Options, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Logprob:
-    logprob: float
-    rank: int | None  # from 1; None for a chosen token that is not among the likeliest asked for
-    decoded_token: str
-
-
-@dataclass(frozen=True)
 class CompletionOutput:
     index: int
     text: str
@@ -69,7 +62,7 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    prompt_logprobs: PromptLogprobs | None
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     finished: bool = True
@@ -79,11 +72,10 @@ def request_output(
     key: str, prompt: str | None, job: Job, choices: list[Delta], cached: int, prompt_only: bool
 ) -> RequestOutput:
     vocabulary, prompt_ids = job.reading.vocabulary, job.request.prompt
-    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
     for choice in choices:
         if (scores := choice.tokens[0].prompt_logprobs) is not None:
-            pairs = zip(prompt_ids[1:], scores, strict=True)
-            prompt_logprobs = [None, *(_by_token(*pair, vocabulary) for pair in pairs)]
+            prompt_logprobs = list(of_prompt(prompt_ids, scores, vocabulary))
     if prompt_only:  # the engine sampled one token regardless
         choices = [Delta(choice.choice, (), finish="length") for choice in choices]
     outputs = [_completion(choice, vocabulary) for choice in choices]
@@ -97,14 +89,7 @@ def _completion(choice: Delta, vocabulary: Vocabulary) -> CompletionOutput:
         text=choice.text,
         token_ids=[token.id for token in choice.tokens],
         cumulative_logprob=sum(scores.chosen for _, scores in scored) if scored else None,
-        logprobs=[_by_token(*pair, vocabulary) for pair in scored] or None,
+        logprobs=[by_token(*pair, vocabulary) for pair in scored] or None,
         finish_reason=choice.finish,
         stop_reason=choice.stop,
     )
-
-
-def _by_token(chosen: int, scores: Logprobs, vocabulary: Vocabulary) -> dict[int, Logprob]:
-    entries = {chosen: Logprob(scores.chosen, None, vocabulary.name(chosen))}
-    for rank, (token, logprob) in enumerate(scores.top, start=1):
-        entries[token] = Logprob(logprob, rank, vocabulary.name(token))
-    return entries

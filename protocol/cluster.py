@@ -10,7 +10,7 @@ Role = Literal["prefill", "decode", "both"]
 
 # What a node understands beyond release 0.1. An older node drops a field that it does not know,
 # which can mean a wrong answer, so whatever is newer goes only to nodes that list it.
-FEATURES: tuple[str, ...] = ("waited",)
+FEATURES: tuple[str, ...] = ("waited", "bad_words")
 
 
 class Fingerprint(Struct, frozen=True):

@@ -21,6 +21,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     presence_penalty: float = 0.0  # these two on tokens of the output
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
+    bad_words: list[list[int]] = []  # runs of tokens that the output never completes
     min_tokens: int = 0  # no stop token is drawn before the output is this long
     stop_token_ids: frozenset[int] = frozenset()  # with the end-of-sequence ids, unless ignored
     logprobs: int | None = None  # score the chosen token and this many of the likeliest
@@ -33,6 +34,11 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def penalizes(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
+    @property
+    def follows_output(self) -> bool:
+        """Whether what may be drawn depends on the very last token."""
+        return bool(self.grammar or self.bad_words)
+
 
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt: list[int]
@@ -40,6 +46,11 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: int = 0  # lower goes first
     cache_salt: str = ""
     adapter: str = ""  # a LoRA adapter's digest
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What a node must list in order to generate this rightly."""
+        return frozenset(["bad_words"] if self.sampling.bad_words else [])
 
 
 class Logprobs(Struct, frozen=True, array_like=True):

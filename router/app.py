@@ -21,6 +21,7 @@ from .api.body import MAX_BODY_BYTES, parse_body, read_body
 from .api.dialect import Context, Endpoint, ErrorShape, Reply, error_response, json_response
 from .api.exchange import Exchange
 from .api.gate import Gate, request_counter, route_path
+from .api.hosted import HostedTools
 from .api.openai import openai_error
 from .api.schema import describe_endpoints
 from .api.workers import WorkerPool
@@ -106,6 +107,7 @@ class _Front:
         self._settings = settings
         self._builder = builder
         self._fleet = fleet
+        self._hosted_tools = HostedTools()
         # Two pools, so that a short request does not queue behind the tokenising of long ones.
         max_bytes = _LARGEST_BODIES_QUEUED * settings.max_body_bytes
         self._small_workers = WorkerPool("prepare", 4, max_bytes)
@@ -124,7 +126,9 @@ class _Front:
                 builder = replace(
                     self._builder, context_tokens=context_tokens, adapter=models[model]
                 )
-                answer = endpoint.prepare(body, Context(builder, model, request_id))
+                answer = endpoint.prepare(
+                    body, Context(builder, model, request_id, self._hosted_tools)
+                )
                 return answer if isinstance(answer, Reply) else json_response(answer)
 
             workers = self._large_workers if len(data) > _LARGE_BODY_BYTES else self._small_workers

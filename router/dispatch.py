@@ -24,11 +24,20 @@ class Candidates:
 
 
 def candidates(
-    nodes: Collection[NodeView], known: int, longest: int, *, under_way: bool
+    nodes: Collection[NodeView],
+    known: int,
+    longest: int,
+    *,
+    under_way: bool,
+    needs: frozenset[str] = frozenset(),
 ) -> list[Candidates]:
-    """For a request of `known` tokens that may grow to `longest`. Empty if no node fits."""
+    """For a request of `known` tokens that may grow to `longest`. Empty if no node fits.
+
+    Only the node that generates is told how to sample, so only it must list the `needs`.
+    """
     fitting = [node for node in nodes if not node.leaving and node.info.context_tokens > known]
     generators = [node for node in fitting if node.info.role != "prefill"] or fitting
+    generators = [node for node in generators if needs.issubset(node.info.features)]
     # On a node with less room, the reply would be cut short.
     if not (generators := [node for node in generators if node.info.context_tokens >= longest]):
         return []

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
 from ..cluster.index import Probes
-from ..common.errors import prompt_too_long
+from ..common.errors import RequestError, prompt_too_long
 from ..protocol.cluster import Role
 from ..protocol.generation import Request
 from ..protocol.hashing import chain_hashes, root_hash
@@ -74,6 +74,9 @@ class LiveFleet:
             raise prompt_too_long(len(request.prompt), self.context_tokens)
         if request.sampling.max_tokens > room:
             request = replace(request, sampling=replace(request.sampling, max_tokens=room))
+        for field in request.features if self.nodes.links else ():
+            if not any(field in view.info.features for view in self.nodes.links):
+                raise RequestError(f"{field}: every node is of a release without it", param=field)
         run = LiveRun(self, request, caller)
         try:
             await run.begin()
@@ -139,7 +142,7 @@ class LiveFleet:
         if request.adapter:
             nodes = [view for view in nodes if request.adapter in view.info.adapters.values()]
         # Whether queues are full is for admission to say.
-        groups = candidates(nodes, known, longest, under_way=True)
+        groups = candidates(nodes, known, longest, under_way=True, needs=request.features)
         if self.settings.disaggregate == "never":
             groups = [Candidates(group.generators, [], group.holders) for group in groups]
         # Other weights would go on in another voice, which is still better than not going on.

@@ -46,7 +46,7 @@ class Generation:
             sampling=request.sampling,
             choice=choice,
             max_len=min(len(request.prompt) + request.sampling.max_tokens, context),
-            needs_history=bool(request.sampling.grammar or request.sampling.beam_search),
+            needs_history=request.sampling.follows_output or request.sampling.beam_search,
         )
         self.sequences[sequence.id], self._owners[sequence.id] = sequence, self
         return sequence

@@ -129,7 +129,7 @@ class Scheduler:
             followers = sequence.tokens[start + 1 : start + count + 1]
             chunk.scoring = Scoring(followers, sequence.scores_prompt)
         if (sampling := sequence.sampling) and count == backlog:
-            history = sequence.tokens if sampling.grammar or sampling.penalizes else None
+            history = sequence.tokens if sampling.follows_output or sampling.penalizes else None
             position = start + count - sequence.prompt_len
             chunk.draw = SampleRequest(
                 sampling, sequence.choice, position, history, sequence.prompt_len

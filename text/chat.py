@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 from ..common.errors import RequestError
 
 MAX_TOOLS = 1024
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_THOUGHT_PARTS = ("thinking", "redacted_thinking")
 
 ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/ -]{1,256}\Z")]
 JsonObject = dict[str, Any]
@@ -17,6 +18,7 @@ class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: Any = None
 
 
 Content = str | list[Part] | None
@@ -33,13 +35,20 @@ class ToolCall(Struct):
 
 
 class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: FunctionCall | None = None  # with the role `function`, what came before tools
+
+    @property
+    def thoughts(self) -> str | None:
+        parts = self.content if isinstance(self.content, list) else []
+        within = "\n".join(part.thinking for part in parts if isinstance(part.thinking, str))
+        return self.reasoning_content or self.reasoning or within or None
 
 
 class Function(Struct, omit_defaults=True):
@@ -59,9 +68,12 @@ class Chat(Struct, kw_only=True):
     tools: list[Function] = []
     tool_choice: Literal["auto", "none", "required"] = "auto"
     only_tool: str | None = None  # the one tool that the reply must call
+    allowed_tools: frozenset[str] | None = None  # the rest are shown too, which keeps the prefix
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    thinking: bool | None = None
+    reasoning_effort: str | None = None
     template_arguments: JsonObject = {}
     param: str = "messages"  # the field to blame for the conversation as a whole
 
@@ -69,27 +81,45 @@ class Chat(Struct, kw_only=True):
     def allows_several_calls(self) -> bool:
         return self.parallel_tool_calls and self.only_tool is None
 
+    def is_new_question(self, index: int) -> bool:
+        """Clients also pass a tool's images on in a user turn, just after its result."""
+        if index != len(self.messages) - 1 or self.messages[index].role != "user":
+            return False
+        return index == 0 or self.messages[index - 1].role not in ("tool", "function")
+
     def callable_tools(self) -> list[Function]:
         if len(self.tools) > MAX_TOOLS:
             raise RequestError(f"tools: at most {MAX_TOOLS} are allowed", param="tools")
         tools = [tool for tool in self.tools if self.only_tool in (None, tool.name)]
+        if self.allowed_tools is not None:
+            tools = [tool for tool in tools if tool.name in self.allowed_tools]
         if self.tool_choice == "required" and not tools:
             wanted = "a tool" if self.only_tool is None else f"the tool {self.only_tool!r}"
             raise RequestError(f"tool_choice needs {wanted} in tools", param="tool_choice")
         return [] if self.tool_choice == "none" else tools
 
 
-def text_of(content: Content, param: str) -> str:
+def text_of(content: Content, param: str | None = None) -> str:
+    """A part that is not text becomes a note that says so. With a `param`, it is refused instead.
+
+    Only a new question is refused: a client can take that back, but not its history.
+    """
     if not isinstance(content, list):
         return content or ""
     texts = []
     for index, part in enumerate(content):
+        if part.type in _THOUGHT_PARTS:
+            continue
         text = part.refusal if part.type == "refusal" else part.text
         if text is None or part.type not in _TEXT_PARTS:
-            where = f"{param}[{index}]"
-            raise RequestError(
-                f"{where}: only text is supported, and this {part.type!r} part is not text",
-                param=where,
-            )
+            text = left_out(part.type, param and f"{param}[{index}]")
         texts.append(text)
     return "\n".join(texts)
+
+
+def left_out(kind: str, param: str | None = None) -> str:
+    if param:
+        message = f"{param}: only text is supported, and this {kind!r} part is not text"
+        raise RequestError(message, param=param)
+    kind = kind.removeprefix("input_").removesuffix("_url")
+    return f"[{kind} left out: this model reads only text]"

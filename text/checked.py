@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -27,25 +27,47 @@ def convert(value: object, kind: type[T], within: str = "") -> T:
         if field := _FIELD_PROBLEM.fullmatch(problem):
             path.append(field[2])
             problem = "not supported" if "unknown" in field[1] else "required"
-        raise bad_field(".".join(filter(None, path)), problem) from None
+        raise bad_field(".".join(filter(None, path)).replace(".[", "["), problem) from None
 
 
-def check_values(value: object, path: str = "", depth: int = 0) -> None:
-    """Refuse what Python's JSON parser accepts and the rest of the system could not carry."""
-    if isinstance(value, str) and _SURROGATE.search(value):
-        raise bad_field(path, "holds half of a UTF-16 surrogate pair")
+def check_values(value: Any, path: str = "", depth: int = 0, *, mend: bool = False) -> Any:
+    """Refuse what Python's JSON parser accepts and the rest of the system could not carry.
+
+    With `mend`, half a character, as a tool leaves when it cuts UTF-16 text, becomes U+FFFD.
+    """
+    if isinstance(value, str):
+        text, halves = _SURROGATE.subn("\ufffd", value)
+        if halves and not mend:
+            raise bad_field(
+                path, "holds half of a UTF-16 surrogate pair, or bytes that are not UTF-8"
+            )
+        return text
     if isinstance(value, float) and not math.isfinite(value):
         raise bad_field(path, "not a finite number")
     if isinstance(value, dict | list) and depth == MAX_DEPTH:
         raise bad_field(path, f"nested more than {MAX_DEPTH} deep")
+    # A body may hold millions of values, so the plain ones cost no call.
     if isinstance(value, dict):
-        for key, item in value.items():
-            check_values(key, path)
-            check_values(item, f"{path}.{key!s:.64}" if path else f"{key!s:.64}", depth + 1)
-    elif isinstance(value, list):
-        for index, item in enumerate(value):
-            if not isinstance(item, int):
-                check_values(item, f"{path}[{index}]", depth + 1)
+        return {
+            key if type(key) is str and key.isascii() else check_values(key, path, mend=mend): (
+                item
+                if type(item) is int or (type(item) is str and item.isascii())
+                else check_values(item, _field_path(path, key), depth + 1, mend=mend)
+            )
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [
+            item
+            if type(item) is int or (type(item) is str and item.isascii())
+            else check_values(item, f"{path}[{index}]", depth + 1, mend=mend)
+            for index, item in enumerate(value)
+        ]
+    return value
+
+
+def _field_path(path: str, key: object) -> str:
+    return f"{path}.{key!s:.64}" if path else f"{key!s:.64}"
 
 
 def bad_field(param: str, problem: str) -> RequestError:

@@ -11,6 +11,7 @@ from .chat import JsonObject
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS = 256
 MAX_TOP_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024  # each is touched for every choice in every step
 
@@ -25,6 +26,7 @@ Bias = Annotated[float, Meta(ge=-100, le=100)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 StopString = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 StopStringList = Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)]
+BadWord = Annotated[str, Meta(max_length=256, pattern=r"\S")]
 Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 CacheSalt = Annotated[str, Meta(max_length=1024)]
 
@@ -54,6 +56,7 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_LISTED_TOKENS)] = {}
+    bad_words: Annotated[list[BadWord], Meta(max_length=MAX_BAD_WORDS)] = []
     stop: StopString | StopStringList = []
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_LISTED_TOKENS)] = []
     ignore_eos: bool = False

@@ -12,7 +12,7 @@ from ..common.errors import RequestError, prompt_too_long
 from ..protocol.generation import Request, Sampling
 from .chat import Chat
 from .checked import bad_field
-from .options import Options, SamplingDefaults
+from .options import MAX_LISTED_TOKENS, Options, SamplingDefaults
 from .reader import Reading
 from .reply_form import ReplyForm, completion_grammar, plain_reading
 from .tokenizer import Tokenizer
@@ -29,6 +29,7 @@ _NO_EFFECT_ON_BEAMS: dict[str, tuple[object, ...]] = {
     "presence_penalty": (0,),
     "frequency_penalty": (0,),
     "logit_bias": ({},),
+    "bad_words": ([],),
 }
 
 
@@ -103,6 +104,15 @@ class RequestBuilder:
         if tokens and (min(tokens) < 0 or max(tokens) >= self.vocab_size):
             raise bad_field(param, f"token ids must be from 0 to {self.vocab_size - 1}")
 
+    def _spellings(self, words: list[str]) -> list[list[int]]:
+        """A word has other tokens after a space than at the start of a text."""
+        texts = (space + word.lstrip() for word in words for space in ("", " "))
+        spellings = sorted({tuple(self.tokenizer.encode(text, False)) for text in texts} - {()})
+        if sum(map(len, spellings)) > 4 * MAX_LISTED_TOKENS:
+            raise bad_field("bad_words", f"must come to at most {4 * MAX_LISTED_TOKENS} tokens")
+        self.check_ids({token for tokens in spellings for token in tokens}, "bad_words")
+        return list(map(list, spellings))
+
     def _request(
         self, prompt: list[int], param: str, options: Options, extras: Extras, grammar: str | None
     ) -> Request:
@@ -143,6 +153,7 @@ class RequestBuilder:
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
             logit_bias=options.logit_bias,
+            bad_words=self._spellings(options.bad_words),
             stop_token_ids=ends,
             logprobs=extras.logprobs,
             prompt_logprobs=extras.prompt_logprobs,

@@ -1,19 +1,22 @@
 """A conversation to the text of a prompt, by the model's chat template."""
 
 import inspect
+import json
 import logging
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
-import msgspec
-
 from ..common.errors import RequestError, StartupError
-from .chat import Chat, Function, FunctionCall, JsonObject, Message, ToolCall, text_of
-from .checked import bad_field
+from .chat import Chat, Function, FunctionCall, JsonObject, ToolCall, text_of
+from .checked import bad_field, check_values
 from .formats import Formats
+from .history import REPAIRS, History, Repair, calls_as_text, describe_tools, stray_results_as_user
+from .probing import needed_repairs
 
 log = logging.getLogger(__name__)
+
+_SWITCHES = ("enable_thinking", "thinking")
+_SAME_ROLES = {"developer": "system", "function": "tool"}
 
 
 class ChatTemplate:
@@ -38,61 +41,108 @@ class ChatTemplate:
             raise bad_field(chat.param, "must not be empty")
         if taken := self._reserved & chat.template_arguments.keys():
             raise bad_field("chat_template_kwargs", f"may not set {min(taken)!r}")
-        messages = [self._plain(message, index) for index, message in enumerate(chat.messages)]
-        messages = self._formats.history(messages)
+        turns = [_plain(chat, index) for index in range(len(chat.messages))]
         tools = [_described(tool) for tool in chat.tools]
-        has_calls = any("tool_calls" in turn or turn["role"] == "tool" for turn in messages)
-        if (tools or has_calls) and not self._knows_tools:
-            offered = [] if chat.tool_choice == "none" else tools
-            messages, tools = _spell_out_tools(messages, offered, self._formats), []
-        text = self._apply(messages, tools, chat)
-        if any(tool["function"]["name"] not in text for tool in tools):
-            raise bad_field("tools", "the chat template leaves them out of this conversation")
-        return text
+        history = History(turns, tools, self._formats, may_call=chat.tool_choice != "none")
+        variables = self._variables(chat)
+        usual = self._repairs(bool(tools) or any(map(_concerns_a_tool, turns)))
 
-    def _apply(self, messages: list[JsonObject], tools: list[JsonObject], chat: Chat) -> str:
+        # Probes cannot foresee everything, such as a schema that the template fails on.
+        refusals = []
+        for repairs in dict.fromkeys([usual, usual | {describe_tools}, frozenset(REPAIRS)]):
+            repaired = history.repaired(repairs)
+            try:
+                text = self._apply(repaired, variables, chat)
+            except RequestError as refusal:
+                refusals.append(refusal)
+                continue
+            if all(tool["function"]["name"] in text for tool in repaired.tools):
+                return text
+        raise refusals[0]
+
+    def _apply(self, history: History, variables: JsonObject, chat: Chat) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools or None,
+                self._formats.history(history.turns),
+                tools=history.tools or None,
                 tokenize=False,
                 add_generation_prompt=chat.add_generation_prompt
                 and not chat.continue_final_message,
                 continue_final_message=chat.continue_final_message,
-                **self._defaults | chat.template_arguments,
+                **variables,
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise bad_field(chat.param, f"refused by the chat template: {error}") from None
         return text
 
-    def _plain(self, message: Message, index: int) -> JsonObject:
-        if message.content is None and message.role not in ("assistant", "tool"):
-            raise bad_field(f"messages[{index}].content", "required")
-        plain = {
-            "role": "system" if message.role == "developer" else message.role,
-            "content": text_of(message.content, f"messages[{index}].content"),
-            "name": message.name,
-            "reasoning_content": message.reasoning_content or message.reasoning,
-            "tool_calls": [self._plain_call(call) for call in message.tool_calls or ()] or None,
-            "tool_call_id": message.tool_call_id,
-        }
-        return {key: value for key, value in plain.items() if value is not None}
+    def _probe(self, history: History, **variables: object) -> str:
+        try:
+            return self._apply(history, self._defaults | variables, Chat(messages=[]))
+        except RequestError:
+            return ""
 
-    def _plain_call(self, call: ToolCall) -> JsonObject:
-        function = {"name": call.function.name, "arguments": _parsed(call.function)}
-        return {"id": call.id or "", "type": "function", "function": function}
+    def _variables(self, chat: Chat) -> JsonObject:
+        asked: JsonObject = {}
+        if effort := chat.reasoning_effort:
+            asked["thinking"] = effort != "none"
+            # Each template has a scale of its own, and may raise on the words of another's.
+            question = History([{"role": "user", "content": "Hello"}], [], self._formats)
+            if self._probe(question, reasoning_effort=effort):
+                asked["reasoning_effort"] = effort
+        if chat.thinking is not None:
+            asked["thinking"] = chat.thinking
+        return _switched(self._defaults) | _switched(asked) | _switched(chat.template_arguments)
+
+    def _repairs(self, with_tools: bool) -> frozenset[Repair]:
+        return self._repairs_with_tools if with_tools else self._plain_repairs
 
     @cached_property
-    def _knows_tools(self) -> bool:
-        tool = Function("probe_tool", "A probe.", {"type": "object", "properties": {}})
-        question = [{"role": "user", "content": "Hello"}]
-        try:
-            if tool.name in self._apply(question, [_described(tool)], Chat(messages=[])):
-                return True
-        except RequestError:
-            pass
+    def _plain_repairs(self) -> frozenset[Repair]:
+        return needed_repairs(self._probe, self._formats, with_tools=False)
+
+    @cached_property
+    def _repairs_with_tools(self) -> frozenset[Repair]:
+        repairs = needed_repairs(self._probe, self._formats, with_tools=True)
+        if describe_tools not in repairs:
+            return repairs
         log.warning("the chat template ignores tools, so they are described in the system message")
-        return False
+        return repairs | {calls_as_text, stray_results_as_user}
+
+
+def _switched(variables: JsonObject) -> JsonObject:
+    """Templates know the thinking switch by one of two names."""
+    given = [variables[name] for name in _SWITCHES if isinstance(variables.get(name), bool)]
+    return dict.fromkeys(_SWITCHES, given[0]) | variables if given else variables
+
+
+def _concerns_a_tool(turn: JsonObject) -> bool:
+    return "tool_calls" in turn or turn["role"] == "tool"
+
+
+def _plain(chat: Chat, index: int) -> JsonObject:
+    message, param = chat.messages[index], f"messages[{index}].content"
+    role = _SAME_ROLES.get(message.role, message.role)
+    if message.content is None and role not in ("assistant", "tool"):
+        raise bad_field(param, "required")
+    calls, answered = message.tool_calls or [], message.tool_call_id
+    if message.function_call and not calls:  # these had no ids, which some templates need
+        calls = [ToolCall(message.function_call, f"call_{index}")]
+    if message.role == "function":
+        answered = f"call_{index - 1}"
+    plain = {
+        "role": role,
+        "content": text_of(message.content, param if chat.is_new_question(index) else None),
+        "name": message.name,
+        "reasoning_content": message.thoughts,
+        "tool_calls": [_plain_call(call) for call in calls] or None,
+        "tool_call_id": answered,
+    }
+    return {key: value for key, value in plain.items() if value is not None}
+
+
+def _plain_call(call: ToolCall) -> JsonObject:
+    function = {"name": call.function.name, "arguments": _parsed(call.function)}
+    return {"id": call.id or "", "type": "function", "function": function}
 
 
 def _described(tool: Function) -> JsonObject:
@@ -109,29 +159,6 @@ def _parsed(call: FunctionCall) -> object:
     if not isinstance(call.arguments, str) or not call.arguments:
         return call.arguments or {}
     try:
-        return msgspec.json.decode(call.arguments)
-    except (msgspec.MsgspecError, RecursionError):
+        return check_values(json.loads(call.arguments, strict=False), mend=True)
+    except (ValueError, RecursionError, RequestError):
         return call.arguments
-
-
-def _spell_out_tools(
-    messages: list[JsonObject], tools: list[JsonObject], formats: Formats
-) -> list[JsonObject]:
-    """The same conversation in system, user and assistant text alone."""
-    turns: list[JsonObject] = []
-    for role, row in groupby(messages, key=lambda message: message["role"]):
-        if role == "tool":
-            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in row)
-            turns.append({"role": "user", "content": "\n".join(results)})
-            continue
-        for message in row:
-            calls = formats.write_calls(message.pop("tool_calls", ()))
-            text = "\n".join(filter(None, [message["content"], calls]))
-            turns.append(message | {"content": text})
-    if tools:
-        offer = formats.offer(tools)
-        if turns[0]["role"] == "system":
-            turns[0]["content"] += "\n\n" + offer
-        else:
-            turns.insert(0, {"role": "system", "content": offer})
-    return turns

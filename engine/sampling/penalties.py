@@ -1,4 +1,4 @@
-"""Changes to logits that a request asks for: bias, a least length, and the three penalties."""
+"""Changes to logits that a request asks for: bias, a least length, bad words and the penalties."""
 
 from array import array
 from collections.abc import Callable, Collection
@@ -11,11 +11,16 @@ from ...kernels.device import upload
 from ...scheduling.step import SampleRequest
 from .recent import Recent
 
+# Finite, so that a grammar that allows nothing else still has a token to draw.
+_BANNED = -1e20
+
 
 def apply_bias(logits: Tensor, draws: Collection[SampleRequest]) -> None:
     rows, tokens, amounts = list[int](), list[int](), list[float]()
     for row, draw in enumerate(draws):
         sampling, bias = draw.sampling, draw.sampling.logit_bias
+        if sampling.bad_words:
+            bias = bias | dict.fromkeys(_ends_of_bad_words(draw), _BANNED)
         if draw.position < sampling.min_tokens:
             bias = bias | dict.fromkeys(sampling.stop_token_ids, -torch.inf)
         if bias:
@@ -25,6 +30,16 @@ def apply_bias(logits: Tensor, draws: Collection[SampleRequest]) -> None:
     if rows:
         where = tuple(upload([rows, tokens], torch.int64, logits.device))
         logits[where] += upload(amounts, logits.dtype, logits.device)
+
+
+def _ends_of_bad_words(draw: SampleRequest) -> list[int]:
+    assert draw.history is not None
+    end = draw.prompt_len + draw.position
+    return [
+        last
+        for *start, last in draw.sampling.bad_words
+        if len(start) <= draw.position and draw.history[end - len(start) : end] == start
+    ]
 
 
 class Penalties:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from ...text.chat import JsonObject
 from ...text.options import CacheSalt, Count, Options, Priority, Share, Temperature, TopK
 from ...text.reader import Delta
 from ...text.request_builder import Job
-from .dialect import Reply
+from .dialect import Reply, encode
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -26,6 +27,7 @@ class BlockBody(Struct, kw_only=True, forbid_unknown_fields=True):
     thinking_token_budget: Count | None = None
     priority: Priority = 0
     cache_salt: CacheSalt = ""
+    enable_thinking: bool | None = None
     chat_template_kwargs: JsonObject = {}
 
     def options(self, **others: Any) -> Options:
@@ -45,6 +47,13 @@ class Block:
     def text(self) -> str:
         """For a call, its arguments."""
         return "".join(self.parts)
+
+
+def parsed_arguments(text: str) -> JsonObject:
+    try:
+        return msgspec.json.decode(text, type=JsonObject)
+    except (msgspec.MsgspecError, RecursionError):  # not begun, cut off or malformed
+        return {}
 
 
 class BlockReply(Reply):
@@ -79,10 +88,10 @@ class BlockReply(Reply):
             events += self._block_ended(self.blocks[-1])
         return events
 
-    def whole(self, deltas: list[Delta]) -> object:
+    def whole(self, deltas: list[Delta]) -> Iterator[bytes]:
         for delta in deltas:
             list(self._take(delta))
-        return self._body()
+        yield encode(self._body())
 
     def _take(self, delta: Delta) -> Iterator[tuple[Block, bool, str]]:
         """Add to the blocks. Yields each that grows, whether it is new, and its new text."""

@@ -45,14 +45,15 @@ def parse_body(data: bytes, kind: type[B]) -> B:
     if data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
         raise RequestError(f"the body has more than {_MAX_BRACKETS} opening brackets")
     try:
-        fields = json.loads(data, parse_int=_integer)
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
+        fields = json.loads(text, parse_int=_integer)
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     except RecursionError:
         raise RequestError("the body is nested too deep") from None
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
-    check_values(fields)
+    fields = check_values(fields, mend=_has_history(fields))
     kept = {}
     for name, value in fields.items():
         if value is None or name in kind.harmless:
@@ -63,6 +64,15 @@ def parse_body(data: bytes, kind: type[B]) -> B:
         elif value not in kind.neutral[name]:
             raise bad_field(name, f"only {json.dumps(kind.neutral[name][0])} is supported")
     return convert(kept, kind)
+
+
+def _has_history(fields: dict[str, Any]) -> bool:
+    """Broken text in an opening question is refused. Later, a client could never take it back."""
+    turns = fields.get("messages") or fields.get("input")
+    return isinstance(turns, list) and any(
+        isinstance(turn, dict) and turn.get("role") not in ("system", "developer", "user")
+        for turn in turns
+    )
 
 
 def _integer(digits: str) -> int | float:

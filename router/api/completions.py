@@ -1,27 +1,30 @@
 """OpenAI's /v1/completions."""
 
-from collections.abc import Iterable
-from typing import Any, ClassVar, cast
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Annotated, cast
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ...protocol.generation import Logprobs
 from ...text.checked import bad_field
 from ...text.detokenizer import Detokenizer
-from ...text.options import Count, TopLogprobs
-from ...text.reader import Delta
+from ...text.infill import Infill
+from ...text.logprobs import PromptLogprobs
+from ...text.options import TopLogprobs
+from ...text.reader import Delta, Reading
 from ...text.request_builder import Extras, Job
-from .dialect import Context, Endpoint
-from .openai import Completion, OpenAIBody, OpenAIReply
+from .body import MAX_BODY_BYTES
+from .dialect import Context, Endpoint, encoded_in_parts
+from .openai import Completion, OpenAIBody, OpenAIReply, likeliest
 
 MAX_SEQUENCES = 2048  # prompts times n
 
 
 class CompletionRequest(OpenAIBody, kw_only=True):
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = OpenAIBody.neutral | {"suffix": ("",)}
-
     prompt: str | list[str | int | list[int]]
-    max_tokens: Count = 16
+    suffix: str = ""
+    max_tokens: Annotated[int, Meta(ge=-1)] | None = 16
     echo: bool = False
     logprobs: TopLogprobs | None = None
 
@@ -53,6 +56,7 @@ class CompletionChoice(Struct, omit_defaults=True):
     stop_reason: str | None = None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class CompletionReply(OpenAIReply):
@@ -70,9 +74,20 @@ class CompletionReply(OpenAIReply):
                 prompt if isinstance(prompt, str) else decode(prompt, body.skip_special_tokens)
                 for prompt in body.prompts()
             ]
+        self._top = body.logprobs
         self._started: set[int] = set()
-        self._prompt_scores: dict[int, list[Logprobs]] = {}  # by job
+        self._echo_scores: dict[
+            int, CompletionLogprobs
+        ] = {}  # by job, until its last choice starts
+        self._unstarted = [body.n] * len(jobs)
         self._offsets: dict[int, _Offsets] = {}  # by choice
+
+    def take_prompt_scores(self, job: int, scores: list[Logprobs]) -> None:
+        super().take_prompt_scores(job, scores)
+        if self._echoes and self._top is not None:
+            offsets = _Offsets(self.jobs[job].reading, 0, self._echoes[job])
+            scored = chain([None], likeliest(scores, self._top))
+            self._echo_scores[job] = self._table(self.jobs[job].request.prompt, scored, offsets)
 
     def events(self, delta: Delta) -> bytes:
         if self._echoes and delta.choice not in self._started:
@@ -81,82 +96,100 @@ class CompletionReply(OpenAIReply):
 
     def _choice(self, delta: Delta) -> CompletionChoice:
         job = delta.choice // self._n
-        prompt = self.jobs[job].request.prompt
         first = delta.choice not in self._started
-        if first:
-            self._started.add(delta.choice)
-            if (scores := delta.tokens[0].prompt_logprobs) is not None:
-                self._prompt_scores[job] = scores
+        self._started.add(delta.choice)
         if self._prompt_only:  # the engine sampled one token regardless
             self.usage.output_tokens -= 1
             delta = Delta(delta.choice, (), finish="length")
-
-        echoing = first and bool(self._echoes)
-        logprobs = None
-        if self._logprobs:
-            logprobs = CompletionLogprobs()
-            if first:
-                self._offsets[delta.choice] = _Offsets(
-                    self.jobs[job], self._echoes[job] if echoing else None
-                )
-            if echoing:
-                scored = zip(prompt, [None, *self._prompt_scores[job]], strict=True)
-                self._add_scores(logprobs, delta.choice, scored)
-            self._add_scores(logprobs, delta.choice, ((t.id, t.logprobs) for t in delta.tokens))
+        echo = self._echoes[job] if first and self._echoes else ""
+        if first and self._logprobs:
+            self._offsets[delta.choice] = _Offsets(self.jobs[job].reading, len(echo))
         return CompletionChoice(
             delta.choice,
-            self._echoes[job] + delta.text if echoing else delta.text,
-            logprobs,
+            echo + delta.text,
+            self._scores(delta, job, first) if self._logprobs else None,
             delta.finish,
             delta.stop,
             self._token_ids(delta),
-            prompt if first and self._return_ids else None,
+            self.jobs[job].request.prompt if first and self._return_ids else None,
+            self._prompt_logprobs.get(job),
         )
 
-    def _add_scores(
-        self, into: CompletionLogprobs, choice: int, scored: Iterable[tuple[int, Logprobs | None]]
-    ) -> None:
-        name = self._vocabulary.name
-        for token, scores in scored:
-            top: dict[str, float] | None = None
-            if scores:
-                top = {}
-                for other, score in [*scores.top, (token, scores.chosen)]:
-                    top.setdefault(name(other), score)  # of two that read alike, keep the likelier
-            into.tokens.append(name(token))
-            into.token_logprobs.append(scores.chosen if scores else None)
-            into.top_logprobs.append(top)
-            into.text_offset.append(self._offsets[choice].of(token))
+    def _scores(self, delta: Delta, job: int, first: bool) -> CompletionLogprobs:
+        ids, scores = [t.id for t in delta.tokens], (t.logprobs for t in delta.tokens)
+        table = self._table(ids, scores, self._offsets[delta.choice])
+        if first and self._echoes:
+            self._unstarted[job] -= 1
+            echo = self._echo_scores[job] if self._unstarted[job] else self._echo_scores.pop(job)
+            for column in table.__struct_fields__:
+                getattr(table, column)[:0] = getattr(echo, column)
+        return table
+
+    def _table(
+        self, tokens: Sequence[int], scores: Iterable[Logprobs | None], offsets: "_Offsets"
+    ) -> CompletionLogprobs:
+        scored = list(zip(tokens, scores, strict=True))
+        return CompletionLogprobs(
+            encoded_in_parts(map(self._vocabulary.name, tokens)),
+            encoded_in_parts(score.chosen if score else None for _, score in scored),
+            encoded_in_parts(self._by_name(*pair) for pair in scored),
+            encoded_in_parts(offsets.of(tokens)),
+        )
+
+    def _by_name(self, token: int, scores: Logprobs | None) -> dict[str, float] | None:
+        if scores is None:
+            return None
+        top: dict[str, float] = {}
+        for other, score in [*scores.top, (token, scores.chosen)]:
+            top.setdefault(self._vocabulary.name(other), score)  # of two alike, keep the likelier
+        return top
 
 
 class _Offsets:
-    """Where each token begins in its choice's text."""
+    """Where each token begins in its choice's text: in the `echo`, or from `start` on."""
 
-    def __init__(self, job: Job, echo: str | None) -> None:
-        reading = job.reading
+    def __init__(self, reading: Reading, start: int, echo: str | None = None) -> None:
         starts_text = echo is not None or reading.starts_text
         self._text = Detokenizer(reading.vocabulary, reading.hidden, starts_text)
         self._reading, self._echo = reading, echo or ""
-        self._length = 0
+        self._length = start
 
-    def of(self, token: int) -> int:
-        offset = self._length
-        self._length += len(self._text.feed(token))
-        if token in self._reading.hidden:  # an echo keeps the special tokens that were written out
-            name = self._reading.vocabulary.name(token)
-            self._length += len(name) * self._echo.startswith(name, offset)
-        return offset
+    def of(self, tokens: Iterable[int]) -> Iterator[int]:
+        for token in tokens:
+            offset = self._length
+            self._length += len(self._text.feed(token))
+            if token in self._reading.hidden:  # an echo keeps special tokens that were written out
+                name = self._reading.vocabulary.name(token)
+                self._length += len(name) * self._echo.startswith(name, offset)
+            yield offset
 
 
 def _prepare(body: CompletionRequest, context: Context) -> CompletionReply:
+    counts = body.logprobs if body.echo else None, body.prompt_logprobs
     extras = Extras(
         logprobs=body.logprobs,
-        prompt_logprobs=body.logprobs if body.echo else None,
+        prompt_logprobs=max((count for count in counts if count is not None), default=None),
         add_special_tokens=body.add_special_tokens,
-        format_param=body.adopt_response_format(),
+        format_param=body.settle(),
     )
-    jobs = context.builder.completions(body.prompts(), body, extras)
-    return CompletionReply(jobs, body, context)
+    prompts = _around_suffix(body, context) if body.suffix else body.prompts()
+    return CompletionReply(context.builder.completions(prompts, body, extras), body, context)
+
+
+def _around_suffix(body: CompletionRequest, context: Context) -> list[str | list[int]]:
+    """Also makes the reply stop where the model says that the middle ends."""
+    tokenizer = context.builder.tokenizer
+    infill = Infill.of(tokenizer.vocabulary)
+    if body.echo:
+        raise bad_field("suffix", "cannot be used with echo")
+    prompts = body.prompts()
+    if not all(isinstance(prompt, str) for prompt in prompts):
+        raise bad_field("suffix", "needs a prompt of text, not of token ids")
+    if len(prompts) * len(body.suffix) > MAX_BODY_BYTES:
+        raise bad_field("suffix", f"times the prompts, must be at most {MAX_BODY_BYTES} characters")
+    if not body.ignore_eos:
+        body.stop_token_ids = body.stop_token_ids + infill.ends
+    return [infill.prompt(str(prompt), body.suffix) for prompt in prompts]
 
 
 ENDPOINTS = [

@@ -2,22 +2,28 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, TypeVar, cast
 
 import msgspec
 from starlette.responses import Response
 
 from ...common.errors import RequestError
+from ...protocol.generation import Logprobs
 from ...text.chat import JsonObject
 from ...text.reader import Delta
 from ...text.request_builder import Job, RequestBuilder
+from .hosted import HostedTools
 
 log = logging.getLogger(__name__)
 
 encode = msgspec.json.Encoder().encode
 
+_ITEMS_A_PART = 256
+
+T = TypeVar("T")
 ErrorShape = Callable[[RequestError], JsonObject]
 
 
@@ -35,6 +41,7 @@ class Context:
     builder: RequestBuilder
     model: str
     request_id: str
+    hosted_tools: HostedTools = field(default_factory=HostedTools)
 
 
 class Reply(ABC):
@@ -47,6 +54,10 @@ class Reply(ABC):
         self.jobs = jobs
         self.stream = stream
         self.usage = Usage(prompt_tokens=sum(len(job.request.prompt) for job in jobs))
+
+    def take_prompt_scores(self, job: int, scores: list[Logprobs]) -> None:
+        """Comes before any of the job's deltas, off the event loop, if the job asked for them."""
+        raise NotImplementedError
 
     def opening(self) -> bytes:
         return b""
@@ -62,8 +73,8 @@ class Reply(ABC):
         """The event that ends a stream in place of its closing."""
 
     @abstractmethod
-    def whole(self, deltas: list[Delta]) -> object:
-        """The body of a reply that is not streamed."""
+    def whole(self, deltas: list[Delta]) -> Iterator[bytes]:
+        """The body of a reply that is not streamed, in pieces."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +86,17 @@ class Endpoint:
     # Runs off the event loop. Returns a `Reply`, or the answer itself if it needs no generation.
     prepare: Callable[[Any, Context], object]
     event: Any = None
+
+
+def encoded_in_parts(items: Iterable[T]) -> list[T]:
+    """Stands for a list of the items in what is to be encoded, and takes far less memory.
+
+    One call that encoded them all would hold the GIL, and so every stream, until it was done.
+    """
+    rest, parts = iter(items), []
+    while part := list(islice(rest, _ITEMS_A_PART)):
+        parts.append(msgspec.Raw(encode(part)[1:-1]))
+    return cast(list[T], parts)
 
 
 def json_response(body: object, status: int = 200) -> Response:

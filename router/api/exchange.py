@@ -1,19 +1,24 @@
 """One generation over HTTP: start its runs, write what they produce, and always close them."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from typing import Any
 
+from msgspec.structs import replace
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ...protocol.generation import Token
 from ...text.reader import ChoiceReader, Delta
 from ..contract import Caller, Fleet, Run
-from .dialect import ErrorShape, Reply, error_response, json_response, reported
+from .dialect import ErrorShape, Reply, error_response, reported
 
 # A stream's headers wait this long for its first token, so that a node's refusal keeps its status.
 _HEADER_WAIT_SECONDS = 0.5
 _RUNS_AT_ONCE = 128  # or a request with many prompts would overflow a node's queue by itself
+# One reply does this much, then lets the others have the event loop.
+_TOKENS_A_TURN = 128
+_BYTES_A_TURN = 256 << 10
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -41,8 +46,10 @@ class Exchange(Response):
         self._runs: list[Run] = []
         self._deltas: list[Delta] = []  # of a reply that is not streamed
         self._opening = asyncio.Lock()
-        self._stream_open = False
+        self._stream_open = self._writing_long = False
         self._quiet = True
+        self._turn = asyncio.Lock()
+        self._tokens_this_turn = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
@@ -55,8 +62,15 @@ class Exchange(Response):
             if reply.stream:
                 await self._write(reply.closing(), last=True)
                 return
-            response = await self._whole_response()
+            pieces = reply.whole(self._deltas)
+            start = await self._next_part(pieces)
+            if len(start) >= _BYTES_A_TURN:
+                await self._write_long(start, pieces)
+                return
+            response = Response(start, media_type="application/json")
         except Exception as cause:
+            if self._writing_long:  # too late for an answer: the connection is cut instead
+                raise
             error = reported(cause, self._caller.request_id)
             if self._stream_open:
                 await self._write(reply.failure(error), last=True)
@@ -102,28 +116,61 @@ class Exchange(Response):
         n = job.request.sampling.n
         readers = [ChoiceReader(job.reading, index * n + choice) for choice in range(n)]
         async for tokens in run:
-            deltas = []
+            events = b""
             for token in tokens:
-                reader = readers[token.choice]
-                if not reader.finished:
-                    deltas.append(reader.read(token))
-                    if reader.finished and not token.finish_reason:
-                        run.stop_choice(token.choice)
-            reply.usage.output_tokens += len(deltas)
-            if not reply.stream:
-                self._deltas += deltas
-            elif events := b"".join(map(reply.events, deltas)):
+                if (reader := readers[token.choice]).finished:
+                    continue
+                if token.prompt_logprobs is not None:
+                    token = await self._take_prompt_scores(index, token)
+                if self._tokens_this_turn >= _TOKENS_A_TURN:
+                    await self._next_turn()
+                self._tokens_this_turn += 1
+                delta = reader.read(token)
+                if reader.finished and not token.finish_reason:
+                    run.stop_choice(token.choice)
+                reply.usage.output_tokens += 1
+                if not reply.stream:
+                    self._deltas.append(delta)
+                elif len(events := events + reply.events(delta)) >= _BYTES_A_TURN:
+                    self._tokens_this_turn = _TOKENS_A_TURN
+                    await self._write(events)
+                    events = b""
+            if events:
                 await self._write(events)
         reply.usage.cached_tokens += run.cached_tokens
         run.close()
 
-    async def _whole_response(self) -> Response:
-        def build() -> Response:
-            return json_response(self._reply.whole(self._deltas))
+    async def _next_turn(self) -> None:
+        async with self._turn:  # its runs take turns too, or each would add one to the same pass
+            await asyncio.sleep(0)
+            self._tokens_this_turn = 0
 
-        scores_prompt = self._reply.jobs[0].request.sampling.prompt_logprobs is not None
-        is_large = scores_prompt or len(self._deltas) > 256
-        return await asyncio.to_thread(build) if is_large else build()
+    async def _take_prompt_scores(self, job: int, token: Token) -> Token:
+        assert token.prompt_logprobs is not None
+        async with self._turn:  # one thread a reply
+            await asyncio.to_thread(self._reply.take_prompt_scores, job, token.prompt_logprobs)
+        return replace(token, prompt_logprobs=None)
+
+    async def _next_part(self, pieces: Iterator[bytes]) -> bytes:
+        """Shorter than `_BYTES_A_TURN` only at the end of the body."""
+
+        def gather() -> bytes:
+            part = b""
+            while len(part) < _BYTES_A_TURN and (piece := next(pieces, None)):
+                part += piece
+            return part
+
+        return await asyncio.to_thread(gather) if len(self._deltas) > 256 else gather()
+
+    async def _write_long(self, part: bytes, pieces: Iterator[bytes]) -> None:
+        """A long body is made as the client reads it."""
+        self._writing_long = True
+        await self._send_headers({"content-type": "application/json"})
+        while part:
+            await self._send({"type": "http.response.body", "body": part, "more_body": True})
+            await asyncio.sleep(0)
+            part = await self._next_part(pieces)
+        await self._send({"type": "http.response.body", "body": b""})
 
     async def _keep_alive(self) -> None:
         """Proxies close a connection that stays silent, as one may in a queue or a long prefill."""
@@ -144,12 +191,15 @@ class Exchange(Response):
         async with self._opening:  # each run writes from a task of its own
             if self._stream_open:
                 return
-            named = _STREAM_HEADERS | self._node_headers()
-            headers = [(name.encode(), value.encode()) for name, value in named.items()]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._send_headers(_STREAM_HEADERS)
             opening = self._reply.opening()
             await self._send({"type": "http.response.body", "body": opening, "more_body": True})
             self._stream_open = True
+
+    async def _send_headers(self, own: dict[str, str]) -> None:
+        named = own | self._node_headers()
+        headers = [(name.encode(), value.encode()) for name, value in named.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     def _node_headers(self) -> dict[str, str]:
         if not (self._runs and self._names_nodes):

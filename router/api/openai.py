@@ -2,17 +2,20 @@
 
 import time
 from abc import abstractmethod
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ...common.errors import RequestError
+from ...protocol.generation import Logprobs
 from ...text.chat import JsonObject
 from ...text.checked import bad_field
-from ...text.options import Options, StructuredOutputs
+from ...text.logprobs import PromptLogprobs, of_prompt
+from ...text.options import Options, PositiveCount, StructuredOutputs, TopLogprobs
 from ...text.reader import Delta, join_choices
 from ...text.request_builder import Job
-from .dialect import Context, Reply, encode, printable
+from .dialect import Context, Reply, encode, encoded_in_parts, printable
 
 C = TypeVar("C")
 
@@ -57,10 +60,8 @@ class StreamOptions(Struct):
 
 
 class OpenAIBody(Options, kw_only=True):
-    harmless: ClassVar[frozenset[str]] = BOOKKEEPING | {"request_id"}
+    harmless: ClassVar[frozenset[str]] = BOOKKEEPING | {"request_id", "guided_decoding_backend"}
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "best_of": (1,),
-        "bad_words": ([],),
         "spaces_between_special_tokens": (True, False),
     }
 
@@ -70,16 +71,32 @@ class OpenAIBody(Options, kw_only=True):
     response_format: ResponseFormat | None = None
     add_special_tokens: bool | None = None
     return_token_ids: bool = False
+    prompt_logprobs: TopLogprobs | None = None
+    best_of: PositiveCount | None = None
+    guided_json: JsonObject | str | None = None  # vLLM's older names for `structured_outputs`
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    guided_grammar: str | None = None
 
-    def adopt_response_format(self) -> str:
-        """Move `response_format` into `structured_outputs`; returns the one that the client set."""
-        param = "response_format"
-        wanted = self.response_format and self.response_format.structured_outputs(param)
-        if not wanted:
-            return "structured_outputs"
-        if self.structured_outputs:
-            raise bad_field(param, "cannot be used with structured_outputs")
-        self.structured_outputs = wanted
+    def settle(self) -> str:
+        """Turn other spellings into `Options`. Returns the field that gave the reply's format."""
+        if self.best_of not in (None, 1, self.n):
+            raise bad_field("best_of", "must equal n; use_beam_search finds the likeliest replies")
+        if self.prompt_logprobs is not None and self.stream:
+            raise bad_field("prompt_logprobs", "cannot be streamed")
+        if self.max_tokens == -1:
+            self.max_tokens = None
+
+        formats = {"structured_outputs": self.structured_outputs}
+        if self.response_format:
+            formats["response_format"] = self.response_format.structured_outputs("response_format")
+        for kind in ("json", "regex", "choice", "grammar"):
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                formats[f"guided_{kind}"] = StructuredOutputs(**{kind: value})
+        param, *others = [name for name in formats if formats[name]] or ["structured_outputs"]
+        if others:
+            raise bad_field(others[0], f"cannot be used with {param}")
+        self.structured_outputs = formats[param]
         return param
 
 
@@ -102,6 +119,7 @@ class Completion(Struct, Generic[C], omit_defaults=True):
     choices: list[C]
     usage: CompletionUsage | None = None
     prompt_token_ids: list[int] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class OpenAIReply(Reply):
@@ -118,9 +136,17 @@ class OpenAIReply(Reply):
         self._return_ids = body.return_token_ids
         self._logprobs = jobs[0].request.sampling.logprobs is not None
         self._vocabulary = context.builder.tokenizer.vocabulary
+        self._prompt_top = body.prompt_logprobs
+        self._prompt_logprobs: dict[int, PromptLogprobs] = {}  # by job
 
     @abstractmethod
     def _choice(self, delta: Delta) -> object: ...
+
+    def take_prompt_scores(self, job: int, scores: list[Logprobs]) -> None:
+        if self._prompt_top is not None:
+            prompt = self.jobs[job].request.prompt
+            entries = of_prompt(prompt, likeliest(scores, self._prompt_top), self._vocabulary)
+            self._prompt_logprobs[job] = encoded_in_parts(entries)
 
     def events(self, delta: Delta) -> bytes:
         says_something = delta.text or delta.finish or delta.reasoning or delta.calls
@@ -136,11 +162,15 @@ class OpenAIReply(Reply):
     def failure(self, error: RequestError) -> bytes:
         return b"data: %b\n\ndata: [DONE]\n\n" % encode(openai_error(error))
 
-    def whole(self, deltas: list[Delta]) -> Completion[Any]:
-        choices = [self._choice(delta) for delta in join_choices(deltas)]
-        return Completion(
-            self._id, self.whole_object, self._created, self._model, choices, self._usage()
-        )
+    def whole(self, deltas: list[Delta]) -> Iterator[bytes]:
+        for index, delta in enumerate(join_choices(deltas)):
+            yield (b"," if index else b'{"choices":[') + encode(self._choice(delta))
+        yield b"]," + encode(self._summary()).replace(b',"choices":[]', b"", 1).removeprefix(b"{")
+
+    def _summary(self) -> Completion[Any]:
+        """The whole reply but for its choices."""
+        usage = self._usage()
+        return Completion(self._id, self.whole_object, self._created, self._model, [], usage)
 
     def _chunk(self, choices: list[Any], prompt_ids: list[int] | None = None) -> bytes:
         usage = (
@@ -158,6 +188,11 @@ class OpenAIReply(Reply):
 
     def _token_ids(self, delta: Delta) -> list[int] | None:
         return [token.id for token in delta.tokens] if self._return_ids else None
+
+
+def likeliest(scores: list[Logprobs], count: int) -> Iterator[Logprobs]:
+    """One request may ask for its prompt's scores twice, with two counts."""
+    return (Logprobs(each.chosen, each.top[:count]) for each in scores)
 
 
 def openai_error(error: RequestError) -> JsonObject:

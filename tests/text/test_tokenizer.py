@@ -149,11 +149,10 @@ def test_templates_run_in_a_sandbox(tiny_model, template):
         Tokenizer.load(tiny_model, template).template.render(HELLO)
 
 
-def test_a_template_that_drops_tools_from_some_conversations_is_caught(tiny_model):
+def test_a_template_that_drops_tools_from_some_conversations_has_them_described(tiny_model):
     source = "{% if messages | length == 1 %}{{ tools }}{% endif %}" + CHAT_TEMPLATE
     chat = Chat(messages=HELLO.messages * 2, tools=[Function("lookup")])
-    with pytest.raises(RequestError, match="leaves them out"):
-        Tokenizer.load(tiny_model, source).template.render(chat)
+    assert '"name": "lookup"' in Tokenizer.load(tiny_model, source).template.render(chat)
 
 
 def test_the_flag_overrides_the_call_format_of_the_template(tiny_model):
