@@ -15,6 +15,7 @@ async def silence_timeout(seconds: float) -> AsyncIterator[Callable[[], None]]:
     tick, and what the peer sent meanwhile is read before the next.
     """
     loop, ticks = asyncio.get_running_loop(), 0
+    timer: asyncio.TimerHandle
 
     def heard() -> None:
         nonlocal ticks
