@@ -6,7 +6,7 @@ import logging
 import os
 import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,7 @@ _PORT_NAME = "http"
 _WATCH_S = 60  # then pods are listed afresh, so a connection that died silently costs no more
 _REPLY_S = 15.0
 _RETRY_S = 1.0
+_LONGEST_WAIT_S = 300.0  # whatever the server asks for; new pods go unused meanwhile
 
 
 # The client's own models take milliseconds a pod, on the loop that streams tokens.
@@ -90,14 +91,23 @@ class _Secret(_Part):
     data: dict[str, str] = {}
 
 
+class _Details(_Part):
+    retry_after_seconds: int = 0
+
+
+class _Refusal(_Part):
+    """The body of a reply that failed, or the last event of a watch that did."""
+
+    code: int = 0
+    message: str = ""
+    details: _Details = msgspec.field(default_factory=_Details)
+
+
 class _RefusedError(Exception):
-    def __init__(self, status: int, body: bytes) -> None:
-        try:
-            message = msgspec.json.decode(body)["message"]
-        except (msgspec.DecodeError, KeyError, TypeError):
-            message = body[:200].decode(errors="replace")
-        super().__init__(f"the API server answers {status}: {message}")
-        self.status = status
+    def __init__(self, refusal: _Refusal) -> None:
+        super().__init__(f"the API server answers {refusal.code}: {refusal.message}")
+        self.status = refusal.code
+        self.wait_s = min(max(refusal.details.retry_after_seconds, _RETRY_S), _LONGEST_WAIT_S)
 
 
 _FAILURES = (_RefusedError, aiohttp.ClientError, OSError, msgspec.DecodeError)
@@ -115,6 +125,7 @@ class KubernetesDiscovery:
         failing = False
         async with _connect() as api:
             while True:
+                wait_s = _RETRY_S
                 try:
                     async for urls in self._follow(api):
                         if failing:
@@ -124,13 +135,14 @@ class KubernetesDiscovery:
                             yield (known := urls)
                 except _FAILURES as error:
                     problem = f"cannot watch the pods {self.selector}: {_describe(error)}"
-                    mistaken = isinstance(error, _RefusedError) and error.status in (400, 401, 403)
-                    if mistaken and known is None:
-                        raise StartupError(problem) from None
+                    if isinstance(error, _RefusedError):
+                        if error.status in (400, 401, 403) and known is None:
+                            raise StartupError(problem) from None
+                        wait_s = error.wait_s
                     if not failing:
                         log.warning("%s; going on with %d known nodes", problem, len(known or ()))
                     failing = True
-                await asyncio.sleep(_RETRY_S)
+                await asyncio.sleep(wait_s)
 
     async def _follow(self, api: client.CoreV1Api) -> AsyncIterator[frozenset[str]]:
         """List the pods, then follow their changes until the watch ends or expires."""
@@ -150,10 +162,13 @@ class KubernetesDiscovery:
             _request_timeout=_WATCH_S + _REPLY_S,
         ) as reply:
             if not reply.ok:
-                raise _RefusedError(reply.status, await reply.read())
+                raise await _refused(reply)
             async for line in reply.content:
                 event = msgspec.json.decode(line, type=_Event)
-                if event.type == "ERROR":  # most often, the listed version has been compacted away
+                if event.type == "ERROR":
+                    refusal = msgspec.json.decode(event.object, type=_Refusal)
+                    if refusal.code != 410:  # the listed version has been compacted away
+                        raise _RefusedError(refusal)
                     log.info("the watch has expired, so the pods are listed again")
                     return
                 pod = msgspec.json.decode(event.object, type=_Pod)
@@ -167,26 +182,31 @@ async def fill_secret(name: str, keys: Sequence[str], namespace: str | None = No
     try:
         async with _connect() as api:
             while True:
-                reply = await api.read_namespaced_secret_without_preload_content(
-                    name, namespace, _request_timeout=_REPLY_S
-                )
-                secret = msgspec.json.decode(await _body(reply), type=_Secret)
-                missing = [key for key in keys if not secret.data.get(key)]
-                if not missing:
-                    return
-                patch = {
-                    "metadata": {"resourceVersion": secret.metadata.resource_version},
-                    "data": {key: _random_value() for key in missing},
-                }
-                reply = await api.patch_namespaced_secret_without_preload_content(
-                    name, namespace, patch, field_manager="batonkv", _request_timeout=_REPLY_S
-                )
-                if reply.status != 409:  # a rival came first
-                    await _body(reply)
-                    return
-                reply.release()
+                try:
+                    return await _fill_once(api, name, keys, namespace)
+                except _RefusedError as error:
+                    if error.status == 429:
+                        await asyncio.sleep(error.wait_s)
+                    elif error.status != 409:  # a rival came first
+                        raise
     except _FAILURES as error:
         raise StartupError(f"cannot fill the Secret {name}: {_describe(error)}") from None
+
+
+async def _fill_once(api: client.CoreV1Api, name: str, keys: Sequence[str], namespace: str) -> None:
+    reply = await api.read_namespaced_secret_without_preload_content(
+        name, namespace, _request_timeout=_REPLY_S
+    )
+    secret = msgspec.json.decode(await _body(reply), type=_Secret)
+    if missing := [key for key in keys if not secret.data.get(key)]:
+        patch = {
+            "metadata": {"resourceVersion": secret.metadata.resource_version},
+            "data": {key: _random_value() for key in missing},
+        }
+        reply = await api.patch_namespaced_secret_without_preload_content(
+            name, namespace, patch, field_manager="batonkv", _request_timeout=_REPLY_S
+        )
+        await _body(reply)
 
 
 @asynccontextmanager
@@ -212,10 +232,21 @@ def _namespace(given: str | None) -> str:
 
 
 async def _body(reply: aiohttp.ClientResponse) -> bytes:
-    body = await reply.read()
     if not reply.ok:
-        raise _RefusedError(reply.status, body)
-    return body
+        raise await _refused(reply)
+    return await reply.read()
+
+
+async def _refused(reply: aiohttp.ClientResponse) -> _RefusedError:
+    body = await reply.read()
+    try:
+        refusal = msgspec.json.decode(body, type=_Refusal)
+    except msgspec.DecodeError:  # as when the server sheds load
+        refusal = _Refusal(message=body[:200].decode(errors="replace").strip())
+    refusal.code = reply.status
+    with suppress(KeyError, ValueError):
+        refusal.details.retry_after_seconds = int(reply.headers["retry-after"])
+    return _RefusedError(refusal)
 
 
 def _random_value() -> str:
