@@ -8,9 +8,11 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import count
 from urllib.parse import urlsplit
 
+from msgspec import msgpack
 from redis import RedisError
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
@@ -31,20 +33,24 @@ _KEYS_PER_COMMAND = 4096
 _LOOKUPS_AT_ONCE = 32  # each takes a connection, and the client refuses to open over a hundred
 _FAILURES = (RedisError, OSError)
 
-# For each set, a binary search for the first key that it lacks.
+# For each set, a binary search for the first key that it lacks; -1 if there is no such set.
+# Most nodes hold nothing of a prompt or the same start of it, so the last answer is tried first.
 _LOOKUP = f"""
-local keys, found = ARGV[1], {{}}
+local call, keys, found, last = redis.call, {{}}, {{}}, 1
+for key in ARGV[1]:gmatch('{"." * KEY_BYTES}') do keys[#keys + 1] = key end
+local all_exist = #KEYS <= {_KEYS_PER_COMMAND} and call('EXISTS', unpack(KEYS)) == #KEYS
 for node, set in ipairs(KEYS) do
-  local low, high = 0, #keys / {KEY_BYTES}
-  local probe = 0
+  local low, high, probe = 0, #keys, last
   while low < high do
-    local key = keys:sub(probe * {KEY_BYTES} + 1, (probe + 1) * {KEY_BYTES})
-    if redis.call('SISMEMBER', set, key) == 1 then low = probe + 1 else high = probe end
-    probe = math.floor((low + high) / 2)
+    if call('SISMEMBER', set, keys[probe]) == 1 then low = probe else high = probe - 1 end
+    if low == last then probe = low + 1
+    elseif low == 0 then probe = 1
+    else probe = math.ceil((low + high) / 2) end
   end
+  if low > 0 then last = low elseif not all_exist and call('EXISTS', set) == 0 then low = -1 end
   found[node] = low
 end
-return found
+return cmsgpack.pack(found)
 """
 
 
@@ -72,12 +78,18 @@ class _Client:
             ) from None
         self.up = True
 
-    def note(self, error: Exception | None) -> None:
-        if error and self.up:
-            log.warning("Redis at %s failed, going on without it: %r", self._where, error)
-        elif not error and not self.up:
+    def worked(self) -> None:
+        if not self.up:
             log.info("Redis at %s is back", self._where)
-        self.up = error is None
+        self.up = True
+
+    async def failed(self, error: Exception) -> None:
+        if self.up:
+            log.warning("Redis at %s failed, going on without it: %r", self._where, error)
+        self.up = False
+        # After a failover, only a new connection reaches the new primary.
+        with suppress(*_FAILURES):
+            await self.redis.connection_pool.disconnect(inuse_connections=False)
 
 
 class RedisIndex:
@@ -94,30 +106,49 @@ class RedisIndex:
 
     async def lookup(
         self, probes: Probes, fingerprint: str, boot_ids: Sequence[str]
-    ) -> dict[str, int] | None:
-        """How many leading tokens each node holds, in one round trip. None if Redis fails."""
-        async with self._turns:
-            return await self._lookup(probes, fingerprint, boot_ids)
+    ) -> dict[str, int]:
+        """How many leading tokens each node holds, in one round trip.
 
-    async def _lookup(
-        self, probes: Probes, fingerprint: str, boot_ids: Sequence[str]
-    ) -> dict[str, int] | None:
-        if not self.up:
-            if time.monotonic() < self._retry_at:
-                return None
-            self._retry_at = time.monotonic() + _REST_S  # one request finds out, not all of them
-        sets = [set_name(fingerprint, boot_id) for boot_id in boot_ids]
+        It leaves out the nodes that have no set, and all of them if Redis fails.
+        """
+        async with self._turns:
+            if not self.up:
+                if time.monotonic() < self._retry_at:
+                    return {}
+                self._retry_at = time.monotonic() + _REST_S  # one request finds out, not all
+            try:
+                async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
+                    found = await self._ask(fingerprint, tuple(boot_ids), b"".join(probes.keys))
+                if max(found) < 0:  # it is full, or a replica that has lost its primary
+                    raise RedisError("it has no node's blocks")
+            except _FAILURES as error:
+                self._retry_at = time.monotonic() + _REST_S
+                await self._client.failed(error)
+                return {}
+        self._client.worked()
+        return {node: probes.tokens[n] for node, n in zip(boot_ids, found, strict=True) if n >= 0}
+
+    async def _ask(self, fingerprint: str, boot_ids: tuple[str, ...], keys: bytes) -> list[int]:
+        pool = self._client.redis.connection_pool
+        connection = await pool.get_connection()
         try:
-            async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
-                found = await self._client.redis.eval(
-                    _LOOKUP, len(sets), *sets, b"".join(probes.keys)
-                )
-        except _FAILURES as error:
-            self._client.note(error)
-            self._retry_at = time.monotonic() + _REST_S
-            return None
-        self._client.note(None)
-        return {boot_id: probes.tokens[keys] for boot_id, keys in zip(boot_ids, found, strict=True)}
+            await connection.send_packed_command(_lookup_start(fingerprint, boot_ids) + _bulk(keys))
+            return msgpack.decode(
+                await connection.read_response(disable_decoding=True), type=list[int]
+            )
+        finally:
+            await pool.release(connection)
+
+
+@lru_cache(maxsize=16)
+def _lookup_start(fingerprint: str, boot_ids: tuple[str, ...]) -> bytes:
+    """The command but for its last word. Encoding it takes the client as long as Redis takes."""
+    words = "EVAL", _LOOKUP, str(len(boot_ids)), *(set_name(fingerprint, b) for b in boot_ids)
+    return b"*%d\r\n" % (len(words) + 1) + b"".join(_bulk(word.encode()) for word in words)
+
+
+def _bulk(word: bytes) -> bytes:
+    return b"$%d\r\n%b\r\n" % (len(word), word)
 
 
 class RedisPublisher:
@@ -142,10 +173,10 @@ class RedisPublisher:
             self._changed.clear()
             try:
                 whole = not await self._publish(journal, name, batch, whole)
-                self._client.note(None)
+                self._client.worked()
             except _FAILURES as error:
                 whole = True
-                self._client.note(error)
+                await self._client.failed(error)
             await asyncio.sleep(_BATCH_S if self.up else _RENEW_S)
             if not whole:
                 with suppress(TimeoutError):
@@ -153,8 +184,10 @@ class RedisPublisher:
 
     async def _publish(self, journal: Journal, name: str, batch: int, whole: bool) -> bool:
         """Whether the set is now right. Its last batch's number shows up a flush or a rollback."""
-        if not self.up:  # listing every block holds up steps, so first see that it can be written
-            await self._client.redis.unlink(name)
+        if not self.up:
+            await self._client.redis.unlink(name)  # a full Redis allows it; routers then ask us
+            # Listing every block holds up steps, so first see that it takes a write.
+            await self._client.redis.set(f"{name}:trial", "", px=1)
         commands = self._client.redis.pipeline(transaction=True)
         if whole:
             journal.restart()

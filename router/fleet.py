@@ -156,14 +156,8 @@ class LiveFleet:
         choice_matters = len(group.holders) > 1
         root = root_hash(request.cache_salt, request.adapter)
         names = chain_hashes(root, tokens[:-1] * choice_matters, size)
-        probes, boot_ids = Probes.of(names, size), [view.boot_id for view in group.holders]
-        held = None
-        if self._redis and probes.keys:
-            held = await self._redis.lookup(probes, first.fingerprint, boot_ids)
-            # While Redis is down, nodes tell this router directly.
-            self.nodes.watch_holdings(not self._redis.up)
-        if held is None:
-            held = self.nodes.index.lookup(probes, boot_ids)
+        probes = Probes.of(names, size)
+        held = await self._held(probes, group.holders)
         if last in group.holders and outputs and any(outputs.values()):
             held[last.boot_id] = len(names) * size  # more than any index has heard of yet
         output = min(request.sampling.max_tokens, self.typical_output.tokens)
@@ -172,3 +166,12 @@ class LiveFleet:
         return PlacementQuery(
             len(tokens), choices, output, probes, held if reuses_kv else {}, reuses_kv
         )
+
+    async def _held(self, probes: Probes, holders: list[NodeView]) -> dict[str, int]:
+        """How many leading tokens each holds: from Redis, or else from the node itself."""
+        boot_ids = [view.boot_id for view in holders]
+        if not (self._redis and probes.keys):
+            return self.nodes.index.lookup(probes, boot_ids)
+        held = await self._redis.lookup(probes, holders[0].fingerprint, boot_ids)
+        self.nodes.hear_from(missing := [view for view in holders if view.boot_id not in held])
+        return held | self.nodes.index.lookup(probes, (view.boot_id for view in missing))

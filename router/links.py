@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 Loss = Literal["died", "frozen", "dropped", "drained"]
 _RETRY_S = 0.1, 1.0
+_HEAR_S = 30.0  # a node lists all its blocks each time that it is asked anew
 
 
 class Listener(Protocol):
@@ -51,6 +52,7 @@ class NodeLinks:
         self.decode_context = 0  # the longest sequence that a decode node holds
         self.on_change: Callable[[], None] = lambda: None  # a node has reported, or has gone
         self._settings, self._holdings = settings, holdings
+        self._missed_at: dict[NodeView, float] = {}  # by Redis
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._boot_ids: set[str] = set()  # of the nodes that have a link, or are about to
 
@@ -70,13 +72,21 @@ class NodeLinks:
         except* StartupError as errors:  # discovery's; out of its group, it is shown as one line
             raise errors.exceptions[0] from None
 
-    def watch_holdings(self, holdings: bool) -> None:
-        """Turn the in-memory index on or off."""
-        if holdings != self._holdings:
-            self._holdings = holdings
-            for view, link in self.links.items():
-                self.index.drop(view.boot_id)
-                link.send(Watch(holdings))
+    def hear_from(self, views: list[NodeView]) -> None:
+        """Have the nodes that Redis lacks fill the in-memory index, for some time to come."""
+        now = asyncio.get_running_loop().time()
+        for view in views:
+            if view not in self._missed_at:
+                self._watch(view, holdings=True)
+            self._missed_at[view] = now
+        for view in [view for view, at in self._missed_at.items() if now - at > _HEAR_S]:
+            del self._missed_at[view]
+            self._watch(view, holdings=False)
+
+    def _watch(self, view: NodeView, *, holdings: bool) -> None:
+        if link := self.links.get(view):
+            self.index.drop(view.boot_id)
+            link.send(Watch(holdings))
 
     async def _keep(self, url: str, http: httpx.AsyncClient) -> None:
         delay_s, longest_s = _RETRY_S

@@ -3,8 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from batonkv.bench import handoff, paper, placement, router, scheduling, transfer
+from batonkv.bench import handoff, lookup, paper, placement, router, scheduling, transfer
 from batonkv.protocol.generation import Request, Sampling
+from support.programs import program
 
 
 def test_paged_memory_is_nearly_all_tokens_and_seats_more():
@@ -45,3 +46,9 @@ def test_the_hand_off_benchmark_runs(tiny_model, capsys):
     handoff.main(str(tiny_model), tokens=40, threads=1, repeats=1, idle_s=0)
     printed = capsys.readouterr().out
     assert all(f"role {role}" in printed for role in ("both", "prefill", "decode"))
+
+
+def test_the_lookup_benchmark_runs(capsys, monkeypatch):
+    monkeypatch.setattr("batonkv.cluster.redis_index._LOOKUP_TIMEOUT_S", 60)
+    lookup.main(sizes=[16], repeats=2, redis_server=program("redis-server"))
+    assert "16 nodes" in capsys.readouterr().out

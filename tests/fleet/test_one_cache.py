@@ -122,6 +122,22 @@ def test_requests_go_on_and_the_index_heals(shared, fault):
     assert_a_repeat_is_reused(shared, prompt, shared.routers[0])
 
 
+def test_while_redis_is_full_nodes_say_so_and_prompts_are_still_found(shared):
+    front = shared.routers[1]
+    wait_indexed(shared)
+    shared.redis.client.config_set("maxmemory", 1)
+    try:
+        eventually(lambda: not any(n.metric("batonkv_redis_up") for n in shared.nodes))
+        eventually(lambda: not shared.redis.client.exists(*sets(shared)))
+        shared.routers[0].complete(prompt := cold(804))
+        front.complete(cold(100))
+        assert front.cluster()["index"] == "redis (down)"
+        assert_a_repeat_is_reused(shared, prompt, front)
+    finally:
+        shared.redis.client.config_set("maxmemory", 0)
+    wait_indexed(shared)
+
+
 def test_a_restarted_node_is_a_stranger_and_its_entries_expire(shared):
     wait_indexed(shared)
     before, old = sets(shared), shared.nodes[2]

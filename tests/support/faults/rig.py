@@ -90,7 +90,7 @@ class Rig:
         process.frozen = True
         asyncio.get_running_loop().call_later(seconds, go_on)
 
-    async def router(self, disaggregate="always", **settings):
+    async def router(self, disaggregate="always", redis=None, **settings):
         settings = FleetSettings(
             "model",
             "tokenizer",
@@ -99,7 +99,7 @@ class Rig:
             disaggregate=disaggregate,
             **{"node_wait_s": 100} | settings,
         )
-        self.routers.append(fleet := LiveFleet(settings, CollectorRegistry(), None))
+        self.routers.append(fleet := LiveFleet(settings, CollectorRegistry(), redis))
         urls = frozenset(f"http://{host}" for host in self.nodes)
         fleet.process = SimProcess("router")
         fleet.process.start(fleet.nodes.run(StaticDiscovery(urls)))
