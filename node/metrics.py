@@ -7,7 +7,7 @@ from prometheus_client import Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..common.metrics import LATENCY_BUCKETS_S
+from ..common.metrics import REQUEST_BUCKETS_S
 from ..scheduling.sequence import State
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class NodeMetrics(Collector):
             "vllm:request_queue_time_seconds",
             "Time until a request had its KV blocks.",
             ["model_name"],
-            buckets=LATENCY_BUCKETS_S,
+            buckets=REQUEST_BUCKETS_S,
             registry=None,
         )
         node.core.decode.on_queue_time = self._queue_time.labels(self._model).observe
