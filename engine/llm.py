@@ -118,7 +118,7 @@ class LLM:
                 template_arguments=chat_template_kwargs or {},
             )
             job = self._builder.chat(chat, params, _extras(params))
-            job = Job(job.request, replace(job.reading, thinking="over", call_format=None))
+            job = Job(job.request, job.reading.as_text())
             tasks.append(_Task(job, self._builder.tokenizer.decode(job.request.prompt), params))
         return self._run(tasks, use_tqdm)
 

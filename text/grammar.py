@@ -1,133 +1,189 @@
-"""Structured output and tool choices, written as llguidance grammars."""
+"""Structured output, tool choices and thinking budgets, written as llguidance grammars."""
 
 import json
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import llguidance
 import msgspec
 
 from .chat import Function, JsonObject
 from .checked import bad_field, check_values
+from .formats import Formats
 from .options import StructuredOutputs
-from .reasoning import END_THINK, THINK, Thinking
-from .tool_calls import CallFormat
+from .reasoning import Thinking
+from .syntax.rules import MAX_GRAMMAR_BYTES, Rules, TooLarge, either, json_part, literal
+from .syntax.schemas import Schema
 from .trial import tried
 from .vocabulary import Vocabulary
 
-MAX_GRAMMAR_BYTES = 1 << 20
-
-# One optional space after a separator and none elsewhere, so that white space cannot run on.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_ADMIT_KEYS = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
+# A schema is the client's, and any part of it may have the wrong type.
+_BAD_SCHEMA = (ValueError, TypeError, AttributeError, RecursionError)
 
 
-class GrammarWriter:
-    """Collects the alternatives that a reply may take."""
+@dataclass(frozen=True, kw_only=True)
+class ReplyGrammar:
+    """What a reply may be: an answer in the wanted format, calls to tools, or either."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._rules = [r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/"]
-        self._parts: list[JsonObject] = []
-        self._origins: list[tuple[str, str]] = []  # the field and the tool that each part is from
-        self._alternatives: list[str] = []
-        self._bytes = 0
+    vocabulary: Vocabulary
+    formats: Formats
+    wanted: StructuredOutputs | None = None
+    param: str = "structured_outputs"  # the field to blame for `wanted`
+    tools: Sequence[Function] = ()
+    required: bool = False
+    parallel: bool = True
+    narrows_tools: bool = False  # the prompt offers more tools than may be called
+    thinking: Thinking = "over"
+    budget: int | None = None  # of tokens for its thoughts
 
-    def allow_format(self, wanted: StructuredOutputs, param: str) -> None:
-        given = [field for field in msgspec.structs.astuple(wanted) if field not in (None, False)]
-        if len(given) != 1:
-            raise bad_field(param, "give exactly one of json, json_object, regex, choice, grammar")
+    @property
+    def enforces_form(self) -> bool:
+        return self._forced or self.narrows_tools or any(tool.strict for tool in self.tools)
+
+    @property
+    def _forced(self) -> bool:
+        """Whether free text is ruled out."""
+        return self.required or self.wanted is not None
+
+    def write(self) -> str | None:
+        if not self.enforces_form:
+            if self.budget is None or self.thinking == "over":
+                return None
+            rules = Rules(self.vocabulary)
+            return rules.grammar(
+                self.formats.reasoning.free_rule(rules, self.thinking, self.budget)
+            )
+        answer = self._answer()
+        choices = {tool.name: self._schemas(tool) for tool in self.tools}
         try:
-            part = _format_part(wanted)
+            first = {name: next(schemas) for name, schemas in choices.items()}
+            grammar, problem = self._tried(answer, first)
+            if not problem:
+                return grammar
+            # Only now is each part tried alone, to find which to blame or to loosen.
+            if answer and (own := _problem(json.dumps({"grammars": [answer]}))):
+                raise bad_field(self.param, f"cannot be enforced: {own}")
+            fitting = {name: self._fitting(name, [first[name], *choices[name]]) for name in choices}
+            grammar, problem = self._tried(answer, fitting)
+        except TooLarge as error:
+            raise bad_field(self._last_param, str(error)) from None
+        except RecursionError:
+            problem = "it is nested too deeply"
+        if problem:
+            raise bad_field(self._last_param, f"cannot be enforced as a whole: {problem}")
+        return grammar
+
+    @property
+    def _last_param(self) -> str:
+        return "tools" if self.tools else self.param
+
+    def _answer(self) -> JsonObject | None:
+        if self.wanted is None or self.required:
+            return None
+        given = [each for each in msgspec.structs.astuple(self.wanted) if each not in (None, False)]
+        if len(given) != 1:
+            message = "give exactly one of json, json_object, regex, choice, grammar"
+            raise bad_field(self.param, message)
+        try:
+            return _format_part(self.wanted)
         except (ValueError, RecursionError) as error:
-            raise bad_field(param, f"cannot be enforced: {error}") from None
-        self._alternatives.append(self._add_part(part, param))
+            raise bad_field(self.param, f"cannot be enforced: {error}") from None
 
-    def allow_calls(
-        self, tools: Sequence[Function], form: CallFormat, *, parallel: bool, forced: bool
-    ) -> None:
-        """Calls and nothing else if `forced`; otherwise text, which may lead up to calls."""
-        calls = []
-        for tool in tools:
-            schema = (tool.parameters or _NO_ARGUMENTS) if forced or tool.strict else {}
-            arguments = self._add_part(_schema_part(_ANY_OBJECT | schema), "tools", tool.name)
-            # In JSON's own tokens: the lexer never backs up, and a schema may also start with {".
-            head = "{", '"name"', ": ", f'"{tool.name}"', ", ", f'"{form.arguments_key}"', ": "
-            calls.append(" ".join([*map(_literal, head), arguments, _literal("}")]))
-        opener, closer = self._marker(form.opener), self._marker(form.closer)
-        more = f"({_literal(form.between)} call)*" if parallel and form.between else ""
-        again = f"(SPACE? {opener} group)*" if parallel and not form.between else ""
-        self._rules += [
-            f"call: {' | '.join(calls)}",
-            f"group: SPACE? {_literal(form.before.strip())} call {more} "
-            f"SPACE? {_literal(form.after.strip())} {closer}",
-        ]
-        if form.bare:
-            self._alternatives.append(f"{opener}? group")
-            if not forced:
-                self._alternatives.append(r"/\s*([^{\s](?s:.*))?/")
-        elif forced:
-            self._alternatives.append(f"{opener} group {again}")
-        else:
-            self._alternatives += ["TEXT", f"{self._text_until(form.opener)} group {again}"]
+    def _schemas(self, tool: Function) -> Iterator[Schema]:
+        """What to enforce for a tool: the first of these that can be."""
+        if tool.strict or self._forced:
+            schema = _closed(_ANY_OBJECT | (tool.parameters or _NO_ARGUMENTS))
+            yield Schema.of_tool(schema, bool(tool.strict))
+            if tool.strict:
+                return
+            yield Schema.of_tool(_without_bad_patterns(schema))
+            if isinstance(schema.get("properties"), dict):
+                keys = {"properties": dict.fromkeys(schema["properties"], True)}
+                required = {"required": schema.get("required", [])}
+                yield Schema.of_tool(_closed(_ANY_OBJECT | keys | required))
+        yield Schema.of_tool(_ANY_OBJECT)
 
-    def finish(self, thinking: Thinking) -> str:
-        thoughts = ""
-        if thinking != "over":
-            thoughts = f"{self._text_until(END_THINK)} SPACE?"
-        if thinking == "possible":
-            thoughts = f"({self._marker(THINK)} {thoughts})?"
-        start = f"start: {thoughts} ({' | '.join(self._alternatives)})"
-        main = {"lark_grammar": "\n".join([start, *self._rules])}
-        grammar = json.dumps({"grammars": [main, *self._parts]})
-        if not (problem := _problem(grammar)):
-            return grammar
-        for part, (param, tool) in zip(self._parts, self._origins, strict=True):
-            if own := _problem(json.dumps({"grammars": [part]})):
-                raise bad_field(param, f"{tool} cannot be enforced: {own}".lstrip())
-        raise bad_field(self._origins[-1][0], f"cannot be enforced as a whole: {problem}")
+    def _fitting(self, name: str, schemas: Sequence[Schema]) -> Schema:
+        for schema in schemas:
+            if not (problem := self._tried(None, {name: schema})[1]):
+                return schema
+        raise bad_field("tools", f"{name} cannot be enforced: {problem}")
 
-    def _add_part(self, part: JsonObject, param: str, tool: str = "") -> str:
-        self._bytes += len(json.dumps(part))
-        if self._bytes > MAX_GRAMMAR_BYTES:
-            raise bad_field(param, f"schemas and grammars may take {MAX_GRAMMAR_BYTES} bytes")
-        self._origins.append((param, tool))
-        name = f"part{len(self._parts)}"
-        self._parts.append(part | {"name": name})
-        return f"@{name}"
+    def _tried(self, answer: JsonObject | None, schemas: dict[str, Schema]) -> tuple[str, str]:
+        """The grammar, and what is wrong with it."""
+        rules = Rules(self.vocabulary)
+        try:
+            calls = [self.formats.calls.call.rule(rules, *each) for each in schemas.items()]
+        except _BAD_SCHEMA as error:
+            return "", str(error) if isinstance(error, ValueError) else "its schema is not valid"
+        answers = rules.part(answer) if answer else "" if self._forced else self._free_text(rules)
+        start = self.formats.reasoning.rule(
+            rules, self.thinking, self.budget, answers, self._calls(rules, calls) if calls else ""
+        )
+        grammar = rules.grammar(start)
+        # Rules for a format without JSON pass over keywords that they do not know.
+        strict = [schema.as_json() for schema in schemas.values() if schema.strict]
+        unused = [rules.part(part) for part in strict if not rules.has_part(part)]
+        return grammar, _problem(grammar) or (
+            _problem(rules.grammar(either(unused))) if unused else ""
+        )
 
-    def _marker(self, marker: str) -> str:
-        token = self._vocabulary.markers.get(marker)
-        return _literal(marker) if token is None else f"<[{token}]>"
+    def _free_text(self, rules: Rules) -> str:
+        """Nothing that the parser would take for a call."""
+        form = self.formats.calls
+        limits = [rf"/\s*([^\{form.before or '{'}\s](?s:.*))?/"] if form.bare else []
+        return rules.text_without([form.opener, *form.other_openers], limits)
 
-    def _text_until(self, marker: str) -> str:
-        if marker in self._vocabulary.markers:
-            return f"TEXT {self._marker(marker)}"
-        name = f"until{len(self._rules)}"
-        self._rules.append(f"{name}[lazy]: TEXT {_literal(marker)}")
-        return name
+    def _calls(self, rules: Rules, calls: Sequence[str]) -> str:
+        form = self.formats.calls
+        opener = rules.exact(form.opener)
+        if not (self._forced or form.bare):
+            text = rules.text_without(form.other_openers)
+            opener = self.formats.reasoning.text_before(rules, form.opener, text)
+        return form.rule(rules, opener, calls, self.parallel)
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
+def _closed(schema: JsonObject) -> JsonObject:
+    """A model that may add keys to those that a tool lists will invent some."""
+    listed = schema.get("properties")
+    if not isinstance(listed, dict) or schema.keys() & _ADMIT_KEYS:
+        return schema
+    required = schema.get("required")
+    unlisted = (
+        [key for key in required if str(key) not in listed] if isinstance(required, list) else []
+    )
+    return schema if unlisted else schema | {"additionalProperties": False}
 
 
-def _schema_part(schema: JsonObject) -> JsonObject:
-    return {"json_schema": schema | {"x-guidance": _JSON_STYLE}}
+def _without_bad_patterns(node: Any) -> Any:
+    """llguidance has no look-around and no back-references."""
+    if isinstance(node, list):
+        return list(map(_without_bad_patterns, node))
+    if not isinstance(node, dict):
+        return node
+    kept = {key: _without_bad_patterns(value) for key, value in node.items()}
+    if isinstance(node.get("pattern"), str):
+        part = json_part({"type": "string", "pattern": node["pattern"]})
+        if _problem(json.dumps({"grammars": [part]})):
+            del kept["pattern"]
+    return kept
 
 
 def _format_part(wanted: StructuredOutputs) -> JsonObject:
     if wanted.json_object:
-        return _schema_part(_ANY_OBJECT)
+        return json_part(_ANY_OBJECT)
     if wanted.json is not None:
         schema = json.loads(wanted.json) if isinstance(wanted.json, str) else wanted.json
         if not isinstance(schema, dict):
             raise ValueError("a schema must be a JSON object")
         check_values(schema, "structured_outputs.json")
-        return _schema_part(schema)
+        return json_part(schema)
     if wanted.choice is not None:
-        choices = " | ".join(_literal(choice) or '""' for choice in wanted.choice)
+        choices = " | ".join(literal(choice) or '""' for choice in wanted.choice)
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {choices}"}
     if wanted.regex is not None:
         return {"lark_grammar": f"start: /{llguidance.regex_to_lark(wanted.regex, 'd')}/"}
@@ -142,11 +198,3 @@ def _problem(grammar: str) -> str:
         return tried("check", grammar)
     except ValueError as error:
         return str(error)
-
-
-def load_grammar_tokenizer(folder: Path, eos_token: int | None) -> llguidance.LLTokenizer:
-    parts = msgspec.json.decode(
-        (folder / "tokenizer.json").read_bytes(), type=dict[str, msgspec.Raw]
-    )
-    source = msgspec.json.encode({**parts, "padding": None, "truncation": None})
-    return llguidance.LLTokenizer(source.decode(), eos_token=eos_token)

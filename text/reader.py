@@ -1,16 +1,19 @@
 """A request's tokens to deltas: the one stream of events from which every reply is built."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from msgspec import Struct
 
 from ..protocol.generation import Token
+from .chat import JsonObject
 from .detokenizer import Detokenizer
-from .reasoning import ReasoningParser, Thinking
+from .formats.think import THINK
+from .reasoning import ReasoningFormat, Thinking
 from .stops import StopStrings
-from .tool_calls import Call, CallFormat, CallParser
+from .syntax.calls import CallFormat
+from .tool_calls import Call, CallParser
 from .vocabulary import Vocabulary
 
 Finish = Literal["stop", "length", "tool_calls"]
@@ -38,10 +41,16 @@ class Reading:
     stop_strings: Sequence[str]
     keep_stop: bool
     min_tokens: int  # stop strings do not count before this many
+    reasoning_format: ReasoningFormat = THINK
     thinking: Thinking = "over"
+    interruption: str = ""  # the start of a call, which ends thoughts too
     call_format: CallFormat | None = None
-    tool_names: Collection[str] = ()
+    tools: Mapping[str, JsonObject] = field(default_factory=dict)  # the schema of each
     only_one_call: bool = False
+
+    def as_text(self) -> "Reading":
+        """Leaves thoughts and calls in the text."""
+        return replace(self, reasoning_format=THINK, thinking="over", call_format=None)
 
 
 class ChoiceReader:
@@ -52,10 +61,9 @@ class ChoiceReader:
         self._choice = choice
         self._bytes = Detokenizer(reading.vocabulary, reading.hidden, reading.starts_text)
         self._stops = StopStrings(reading.stop_strings, reading.keep_stop)
-        self._reasoning = ReasoningParser(reading.thinking)
-        self._calls = None
-        if reading.call_format:
-            self._calls = CallParser(reading.call_format, reading.tool_names, reading.only_one_call)
+        form = reading.call_format
+        self._calls = form and CallParser(form, reading.tools, reading.only_one_call)
+        self._reasoning = reading.reasoning_format.splitter(reading.thinking, reading.interruption)
         self.finished = False
 
     def read(self, token: Token) -> Delta:
@@ -78,11 +86,9 @@ class ChoiceReader:
 
         calls: Sequence[Call] = ()
         if self._calls:
-            text, calls = self._calls.feed(text)
+            text, calls = self._calls.feed(text, finish)
             if self._calls.done or (finish == "stop" and self._calls.count):
                 finish = "tool_calls"
-            if finish:
-                text += self._calls.flush()
 
         self.finished = finish is not None
         return Delta(self._choice, (token,), reasoning, text, calls, finish, self._stops.found)

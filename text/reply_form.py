@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from .chat import Chat, Function
-from .grammar import GrammarWriter
+from .chat import Chat
+from .grammar import ReplyGrammar
 from .options import Options
 from .reader import Reading
-from .reasoning import END_THINK, THINK, Thinking
 from .tokenizer import Tokenizer
+
+_ENDLESS = 1 << 30  # more tokens than any context holds
 
 
 @dataclass(frozen=True)
@@ -26,38 +27,49 @@ class ReplyForm:
     ) -> "ReplyForm":
         """`prompt` is the rendered conversation, whose end says where the reply begins."""
         formats, tools = tokenizer.formats, chat.callable_tools()
-        thinking: Thinking = "possible"
-        if prompt.rstrip().endswith(THINK):
-            thinking = "open"
-        elif chat.continue_final_message or prompt.rstrip().endswith(END_THINK):
+        thinking = formats.reasoning.after(prompt)
+        if thinking == "possible" and chat.continue_final_message:
             thinking = "over"
-        grammar = None
-        if writer := _chat_grammar(tokenizer, chat, tools, options, format_param):
-            if thinking == "possible" and not formats.reasoning_parser:
-                thinking = "over"
-            grammar = writer.finish(thinking)
+        reply = ReplyGrammar(
+            vocabulary=tokenizer.vocabulary,
+            formats=formats,
+            wanted=options.structured_outputs,
+            param=format_param,
+            tools=tools,
+            required=chat.tool_choice == "required",
+            narrows_tools=chat.allowed_tools is not None and bool(tools),
+            parallel=chat.allows_several_calls,
+            thinking=thinking if formats.reasoning_parser or thinking == "open" else "over",
+            budget=_budget(options),
+        )
+        if reply.enforces_form:
+            thinking = reply.thinking
+        grammar = reply.write()
 
-        reading = plain_reading(tokenizer, options, not grammar and not chat.continue_final_message)
-        markers = formats.calls.markers if tools else []
-        markers += [THINK, END_THINK] if thinking != "over" else []
-        shown = {tokenizer.vocabulary.markers.get(marker) for marker in markers}
+        starts_text = not reply.enforces_form and not chat.continue_final_message
+        reading = plain_reading(tokenizer, options, starts_text)
+        marks = formats.reasoning.marks(thinking) + (formats.calls.fixed_texts if tools else [])
         reading = replace(
             reading,
-            hidden=reading.hidden - shown,
+            hidden=reading.hidden - tokenizer.vocabulary.tokens_in(marks),
+            reasoning_format=formats.reasoning,
             thinking=thinking,
+            # A grammar makes the model close its thoughts, and does not check what is in them.
+            interruption=formats.calls.interruption if tools and not grammar else "",
             call_format=formats.calls if tools else None,
-            tool_names={tool.name for tool in tools},
+            tools={tool.name: tool.parameters or {} for tool in tools},
             only_one_call=not chat.allows_several_calls,
         )
         return cls(grammar, reading)
 
 
 def completion_grammar(tokenizer: Tokenizer, options: Options, format_param: str) -> str | None:
-    if not options.structured_outputs:
-        return None
-    writer = GrammarWriter(tokenizer.vocabulary)
-    writer.allow_format(options.structured_outputs, format_param)
-    return writer.finish("over")
+    return ReplyGrammar(
+        vocabulary=tokenizer.vocabulary,
+        formats=tokenizer.formats,
+        wanted=options.structured_outputs,
+        param=format_param,
+    ).write()
 
 
 def plain_reading(tokenizer: Tokenizer, options: Options, starts_text: bool) -> Reading:
@@ -72,21 +84,7 @@ def plain_reading(tokenizer: Tokenizer, options: Options, starts_text: bool) -> 
     )
 
 
-def _chat_grammar(
-    tokenizer: Tokenizer, chat: Chat, tools: list[Function], options: Options, format_param: str
-) -> GrammarWriter | None:
-    required = chat.tool_choice == "required"
-    wanted = options.structured_outputs
-    if not (wanted or required or any(tool.strict for tool in tools)):
-        return None
-    writer = GrammarWriter(tokenizer.vocabulary)
-    if wanted and not required:
-        writer.allow_format(wanted, format_param)
-    if tools:
-        writer.allow_calls(
-            tools,
-            tokenizer.formats.calls,
-            parallel=chat.allows_several_calls,
-            forced=required or wanted is not None,
-        )
-    return writer
+def _budget(options: Options) -> int | None:
+    """Agents send one that is a token short of `max_tokens`. That needs no grammar."""
+    budget, most = options.thinking_token_budget, options.max_tokens
+    return budget if budget is not None and budget + 1 < min(most or _ENDLESS, _ENDLESS) else None

@@ -1,14 +1,17 @@
 """A model's tokenizer and chat template."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+import tokenizers
+
+from ..checkpoint.files import read_json
 from ..common.errors import RequestError, StartupError
 from .chat import JsonObject
 from .detokenizer import Detokenizer
 from .formats import Formats
+from .formats.deepseek_prompt import DEEPSEEK_V32_TEMPLATE
+from .loading import load_tokenizer
 from .template import ChatTemplate
 from .vocabulary import Vocabulary
 
@@ -16,14 +19,20 @@ from .vocabulary import Vocabulary
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, loaded: Any, formats: Formats, template: ChatTemplate | None) -> None:
-        self._backend = loaded.backend_tokenizer
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        eos_token_id: int | None,
+        formats: Formats,
+        template: ChatTemplate | None,
+    ) -> None:
+        self._backend = backend
         self._backend.no_truncation()  # some tokenizer files keep these settings from training
         self._backend.no_padding()
         self._template = template
         self.formats = formats
         self.vocabulary = Vocabulary(self._backend)
-        self.eos_token_id: int | None = loaded.eos_token_id
+        self.eos_token_id = eos_token_id
         self.longest_token_bytes = max(map(len, self.vocabulary.pieces))
 
     @classmethod
@@ -41,16 +50,18 @@ class Tokenizer:
 
         `template_defaults` are the template's variables where a request does not set them.
         """
-        loaded = _load_with_transformers(folder, trust_remote_code)
+        loaded, backend = load_tokenizer(folder, trust_remote_code)
         if chat_template is not None:
             loaded.chat_template = _read_template(chat_template)
+        loaded.chat_template = loaded.chat_template or _built_in_template(folder, tool_call_parser)
         named = loaded.chat_template or {}  # one template, or several by name
         sources = list(named.values()) if isinstance(named, dict) else [named]
         for source in sources:
             _check_syntax(source, "--chat-template" if chat_template else f"{folder}'s template")
-        formats = Formats.choose("\n".join(sources), tool_call_parser, reasoning_parser)
+        tokens = {token.content for token in backend.get_added_tokens_decoder().values()}
+        formats = Formats.choose("\n".join(sources), tokens, tool_call_parser, reasoning_parser)
         template = ChatTemplate(loaded, formats, template_defaults or {}) if sources else None
-        return cls(loaded, formats, template)
+        return cls(backend, loaded.eos_token_id, formats, template)
 
     @property
     def template(self) -> ChatTemplate:
@@ -72,17 +83,11 @@ class Tokenizer:
         return "".join(map(stream.feed, tokens)) + stream.flush()
 
 
-def _load_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
-    if not (folder / "tokenizer.json").exists():
-        raise StartupError(f"{folder} has no tokenizer.json")
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:  # the tokenizers library raises the base class
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise StartupError(f"cannot load the tokenizer in {folder}: {reason}") from None
+def _built_in_template(folder: Path, tool_call_parser: str | None) -> str | None:
+    """For a model that ships none."""
+    config = folder / "config.json"
+    model_type = read_json(config).get("model_type") if config.exists() else None
+    return DEEPSEEK_V32_TEMPLATE if "deepseek_v32" in (model_type, tool_call_parser) else None
 
 
 def _read_template(value: str) -> str:

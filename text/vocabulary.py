@@ -1,7 +1,9 @@
 """The bytes that each token stands for."""
 
+import functools
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import tokenizers
@@ -54,6 +56,19 @@ class Vocabulary:
     def piece(self, token: int) -> bytes:
         """A model's vocabulary may be padded past its tokenizer's; those tokens are empty."""
         return self.pieces[token] if token < len(self.pieces) else b""
+
+    def split(self, text: str) -> list[str]:
+        """Its markers, and the texts between them."""
+        return list(filter(None, self._any_marker.split(text)))
+
+    def tokens_in(self, texts: Iterable[str]) -> set[int]:
+        """Those of the markers that the texts hold."""
+        return {self.markers[each] for text in texts for each in self._any_marker.findall(text)}
+
+    @functools.cached_property
+    def _any_marker(self) -> re.Pattern[str]:
+        longest_first = sorted(self.markers, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def name(self, token: int) -> str:
         """A token as logprobs show it. Parts of a character keep distinct names."""

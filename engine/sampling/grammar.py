@@ -2,7 +2,7 @@
 
 import functools
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 from ...checkpoint.checkpoint import Checkpoint
 from ...kernels.device import upload
 from ...scheduling.step import SampleRequest
-from ...text.grammar import load_grammar_tokenizer
+from ...text.loading import load_grammar_tokenizer
 from ...text.trial import PARSER_LIMITS
 from .recent import Recent
 
@@ -34,9 +34,10 @@ class Grammars:
         self._threads = ThreadPoolExecutor(2, "grammar")
         # Now, beside the loading of the weights: reading a vocabulary holds the GIL.
         eos_token = min(checkpoint.eos_token_ids, default=None)
-        self._tokenizer = self._threads.submit(
-            load_grammar_tokenizer, checkpoint.tokenizer_folder, eos_token
-        )
+        folder, trusted = checkpoint.tokenizer_folder, checkpoint.options.trust_remote_code
+        self._tokenizer = self._threads.submit(load_grammar_tokenizer, folder, eos_token, trusted)
+        if not (folder / "tokenizer.json").exists():
+            wait([self._tokenizer])  # it imports transformers, which two threads cannot do at once
         self._compiled = functools.lru_cache(_COMPILED_KEPT)(self._compile)
         self._progress = Recent[_Progress]()
 
@@ -95,7 +96,7 @@ class Grammars:
 
     def _compile(self, grammar: str) -> LLMatcher:
         if error := self._tokenizer.exception():
-            raise ValueError(f"the node cannot read the model's tokenizer.json: {error}")
+            raise ValueError(f"the node cannot read the model's tokenizer: {error}")
         matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=PARSER_LIMITS)
         matcher.compute_bitmask()  # the first mask is the slow one, and copies inherit its work
         return matcher

@@ -43,7 +43,10 @@ def with_schema(schema):
 
 
 def required_tools(*schemas):
-    tools = [{"function": {"name": f"f{i}", "parameters": s}} for i, s in enumerate(schemas)]
+    tools = [
+        {"function": {"name": f"f{i}", "parameters": s, "strict": True}}
+        for i, s in enumerate(schemas)
+    ]
     return {"tools": tools, "tool_choice": "required"}
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.text.chat import Chat, Function, Message
-from batonkv.text.grammar import load_grammar_tokenizer
+from batonkv.text.loading import load_grammar_tokenizer
 from batonkv.text.options import Options, StructuredOutputs
 from batonkv.text.request_builder import Extras, RequestBuilder
 from batonkv.text.tokenizer import Tokenizer
@@ -85,6 +85,7 @@ def test_each_tool_choice_allows_what_it_should(allowed, form):
     assert kinds(tool_choice="required", parallel_tool_calls=False) == {"good", "other"}
     assert kinds(tool_choice="required", only_tool="f") == {"good"}
     assert kinds() - {"json"} == {"text", "good", "other", "two"}
+    assert kinds(allowed_tools=frozenset("g")) - {"json"} == {"text", "other"}
     schema = StructuredOutputs(json={"type": "object", "required": ["a"]})
     assert kinds(schema) == {"json", "good", "other", "two"}
 

@@ -6,22 +6,27 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from batonkv.text.formats import CALL_FORMATS
+from batonkv.text.formats.mistral import MISTRAL_ARGS
+from batonkv.text.formats.think import THINK
 from batonkv.text.reader import join_calls
 from batonkv.text.reasoning import ReasoningParser
 from batonkv.text.stops import StopStrings
-from batonkv.text.tool_calls import CALL_FORMATS, CallParser
+from batonkv.text.tool_calls import CallParser
+
+FORMATS = {form.names[0]: form for form in CALL_FORMATS} | {"mistral_args": MISTRAL_ARGS}
 
 
 def parse_calls(form, pieces):
-    parser = CallParser(CALL_FORMATS[form], {"f", "g"}, only_one=False)
-    found = [parser.feed(piece) for piece in pieces]
+    parser = CallParser(FORMATS[form], {"f": {}, "g": {}}, only_one=False)
+    found = [*map(parser.feed, pieces), parser.feed("", "stop")]
     calls = join_calls(call for _, calls in found for call in calls)
-    text = "".join(text for text, _ in found) + parser.flush()
+    text = "".join(text for text, _ in found)
     return text, [(call.name, call.arguments) for call in calls]
 
 
 def parse_reasoning(thinking, pieces):
-    parser = ReasoningParser(thinking)
+    parser = ReasoningParser(THINK, thinking)
     found = [*map(parser.feed, pieces), parser.flush()]
     return tuple(map("".join, zip(*found, strict=True)))
 
@@ -68,7 +73,7 @@ def test_calls_are_found(form, reply, text, calls):
     assert parse_calls(form, [reply]) == parse_calls(form, reply) == (text, calls)
 
 
-@pytest.mark.parametrize("form", CALL_FORMATS)
+@pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize(
     "reply",
     [
@@ -83,7 +88,7 @@ def test_calls_are_found(form, reply, text, calls):
     ],
 )
 def test_what_only_looks_like_a_call_stays_text(form, reply):
-    reply = reply.replace("OPEN", CALL_FORMATS[form].opener)
+    reply = reply.replace("OPEN", FORMATS[form].opener)
     assert parse_calls(form, [reply]) == parse_calls(form, reply) == (reply, [])
 
 
@@ -91,7 +96,7 @@ FRAGMENTS = [F, G, F[:28], *'{}[]"\\, \nx<;', "<tool_call>", "</tool_call>", "<|
 
 
 @settings(max_examples=400)
-@given(st.sampled_from(list(CALL_FORMATS)), st.lists(st.sampled_from([*FRAGMENTS, "[TOOL_CALLS]"])))
+@given(st.sampled_from(list(FORMATS)), st.lists(st.sampled_from([*FRAGMENTS, "[TOOL_CALLS]"])))
 def test_calls_do_not_depend_on_where_tokens_end(form, pieces):
     reply = "".join(pieces)
     text, calls = parse_calls(form, pieces)
