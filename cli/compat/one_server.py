@@ -1,13 +1,15 @@
 """A router and its nodes behind one port, as the probes and scrapes of a vLLM pod expect."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 import httpx
-from prometheus_client import CollectorRegistry, Metric
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 _SCRAPE_TIMEOUT_S = 2
 
@@ -17,25 +19,24 @@ async def until(condition: Callable[[], bool]) -> None:
         await asyncio.sleep(0.02)
 
 
-class WithNodeMetrics(Collector):
-    """Adds the nodes' metrics to the router's. As in vLLM, `engine` tells the nodes apart."""
+class WithNodeMetrics:
+    """The router's application, whose /metrics has the nodes' too."""
 
     def __init__(
-        self, app: ASGIApp, registry: CollectorRegistry, urls: Callable[[], Iterable[str]]
+        self, app: FastAPI, registry: CollectorRegistry, urls: Callable[[], Iterable[str]]
     ) -> None:
-        self._app, self._urls = app, urls
+        self._app, self._registry, self._urls = app, registry, urls
         self._http = httpx.AsyncClient(trust_env=False, timeout=_SCRAPE_TIMEOUT_S)
-        self._families: dict[str, Metric] = {}
-        registry.register(self)
-
-    def collect(self) -> Iterable[Metric]:
-        return self._families.values()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"].endswith("/metrics"):
-            pages = await asyncio.gather(*map(self._page, sorted(self._urls())))
-            self._families = _merged(pages)
-        await self._app(scope, receive, send)
+        is_scrape = scope["path"] in ("/metrics", f"{self._app.root_path}/metrics")
+        answer = await self._metrics() if is_scrape else self._app
+        await answer(scope, receive, send)
+
+    async def _metrics(self) -> Response:
+        pages = await asyncio.gather(*map(self._page, sorted(self._urls())))
+        page = generate_latest(_Merged(self._registry, pages))
+        return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     async def _page(self, url: str) -> str:
         try:
@@ -44,13 +45,21 @@ class WithNodeMetrics(Collector):
             return ""  # it is restarting
 
 
-def _merged(pages: list[str]) -> dict[str, Metric]:
-    merged: dict[str, Metric] = {}
-    for engine, page in enumerate(pages):
-        for family in text_string_to_metric_families(page):
-            if family.name.startswith(("vllm:", "batonkv_")):
-                samples, family.samples = family.samples, []
-                merged.setdefault(family.name, family).samples += [
-                    each._replace(labels=each.labels | {"engine": str(engine)}) for each in samples
-                ]
-    return merged
+@dataclass
+class _Merged(Collector):
+    """A page may describe a metric only once. As in vLLM, `engine` tells the nodes apart."""
+
+    router: Collector
+    pages: list[str]
+
+    def collect(self) -> Iterator[Metric]:
+        merged = {family.name: family for family in self.router.collect()}
+        for engine, page in enumerate(self.pages):
+            for family in text_string_to_metric_families(page):
+                if family.name.startswith(("vllm:", "batonkv_")):
+                    samples, family.samples = family.samples, []
+                    merged.setdefault(family.name, family).samples += [
+                        each._replace(labels=each.labels | {"engine": str(engine)})
+                        for each in samples
+                    ]
+        yield from merged.values()
