@@ -5,7 +5,7 @@ conversation that grows keeps its prefix, and with it its cached KV.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, takewhile, zip_longest
 
 from .chat import JsonObject
@@ -22,9 +22,10 @@ class History:
     tools: list[JsonObject]
     formats: Formats
     may_call: bool = True
+    continues: bool = False  # whether the reply goes on from the last turn
 
     def repaired(self, repairs: Collection["Repair"]) -> "History":
-        copy = History(self.turns, self.tools, self.formats, self.may_call)
+        copy = replace(self)
         for repair in REPAIRS:
             if repair in repairs:
                 copy.turns = repair(copy)
@@ -66,9 +67,10 @@ def system_into_user(history: History) -> Turns:
 
 
 def drop_empty_replies(history: History) -> Turns:
-    *earlier, last = history.turns  # the last may be the one to continue
+    end = len(history.turns) - history.continues
+    earlier, continued = history.turns[:end], history.turns[end:]
     kept = [t for t in earlier if t["role"] != "assistant" or t["content"] or "tool_calls" in t]
-    return [*kept, last]
+    return kept + continued or history.turns
 
 
 def arguments_as_objects(history: History) -> Turns:

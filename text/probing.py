@@ -14,8 +14,9 @@ from .history import REPAIRS, History, Repair, Turns
 _PLAIN_SHAPES = ("su", "suau", "ssu", "suausau", "sus", "uu", "uaau", "ueu", "sau", "s")
 _TOOL_SHAPES = (
     *("sucr", "sucrcrau", "sudrr", "sutr", "sutrau", "subr"),
-    *("sucru", "sucrs", "sucu", "sudr", "suar", "sur"),
+    *("sucru", "sucrs", "sucu", "sudr", "suar", "sur", "scr"),
 )
+_ENDING_IN_A_REPLY = ("sua", "sue", "suaua")
 _ROLES = {"s": "system", "u": "user", "r": "tool"}
 _MARK = re.compile(r"mark\d\d")
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -33,11 +34,11 @@ _DRASTIC_FIRST = (
 
 
 def needed_repairs(
-    render: Callable[[History], str], formats: Formats, with_tools: bool
+    render: Callable[[History], str], formats: Formats, with_tools: bool, ends_in_reply: bool
 ) -> frozenset[Repair]:
     """`render` gives no text for a conversation that the template refuses."""
     tools = [{"type": "function", "function": _TOOL}] if with_tools else []
-    shapes = _PLAIN_SHAPES + _TOOL_SHAPES * with_tools
+    shapes = _PLAIN_SHAPES + _TOOL_SHAPES * with_tools + _ENDING_IN_A_REPLY * ends_in_reply
     samples = [History(_turns(shape), tools, formats) for shape in shapes]
 
     def kept_whole(sample: History, repairs: frozenset[Repair]) -> bool:

@@ -3,7 +3,7 @@
 import inspect
 import json
 import logging
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 from ..common.errors import RequestError, StartupError
@@ -28,6 +28,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._formats = formats
         self._defaults = defaults
+        self._repairs = cache(self._find_repairs)
         # A client's variable with one of these names would replace the template or its input.
         self._reserved = {"self", "messages"}.union(
             inspect.signature(tokenizer.apply_chat_template).parameters,
@@ -43,9 +44,11 @@ class ChatTemplate:
             raise bad_field("chat_template_kwargs", f"may not set {min(taken)!r}")
         turns = [_plain(chat, index) for index in range(len(chat.messages))]
         tools = [_described(tool) for tool in chat.tools]
-        history = History(turns, tools, self._formats, may_call=chat.tool_choice != "none")
+        may_call, continues = chat.tool_choice != "none", chat.continue_final_message
+        history = History(turns, tools, self._formats, may_call, continues)
         variables = self._variables(chat)
-        usual = self._repairs(bool(tools) or any(map(_concerns_a_tool, turns)))
+        with_tools = bool(tools) or any(map(_concerns_a_tool, turns))
+        usual = self._repairs(with_tools, turns[-1]["role"] == "assistant")
 
         # Probes cannot foresee everything, such as a schema that the template fails on.
         refusals = []
@@ -93,16 +96,9 @@ class ChatTemplate:
             asked["thinking"] = chat.thinking
         return _switched(self._defaults) | _switched(asked) | _switched(chat.template_arguments)
 
-    def _repairs(self, with_tools: bool) -> frozenset[Repair]:
-        return self._repairs_with_tools if with_tools else self._plain_repairs
-
-    @cached_property
-    def _plain_repairs(self) -> frozenset[Repair]:
-        return needed_repairs(self._probe, self._formats, with_tools=False)
-
-    @cached_property
-    def _repairs_with_tools(self) -> frozenset[Repair]:
-        repairs = needed_repairs(self._probe, self._formats, with_tools=True)
+    def _find_repairs(self, with_tools: bool, ends_in_reply: bool) -> frozenset[Repair]:
+        """For each kind of conversation apart, so that none is changed for another's sake."""
+        repairs = needed_repairs(self._probe, self._formats, with_tools, ends_in_reply)
         if describe_tools not in repairs:
             return repairs
         log.warning("the chat template ignores tools, so they are described in the system message")

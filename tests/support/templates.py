@@ -25,6 +25,12 @@ TOOL_TEMPLATES = {
         "[TOOL_CALLS][" + _CALL.replace("KEY", "arguments") + "]"
     ),
 }
+# After one system turn, user and assistant must alternate.
+STRICT_TEMPLATE = (
+    "{% for m in messages[(messages[0].role == 'system') | int :] %}"
+    "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('out of turn') }}"
+    "{% endif %}{% endfor %}" + CHAT_TEMPLATE
+)
 MARKERS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "<think>", "</think>"]
 
 

@@ -1,0 +1,51 @@
+"""Other projects' API clients, each installed apart from this project's own packages."""
+
+import shutil
+import subprocess
+import sys
+
+from filelock import FileLock
+
+from .programs import TOOLS, unavailable
+
+NPM_PACKAGES = {  # by the program that each brings
+    "codex": "@openai/codex@0.177.3",
+    "claude": "@anthropic-ai/claude-code@2.1.358",
+}
+# They pin different releases of the `openai` package, so each has an environment of its own.
+LIBRARIES = {
+    "openai-agents": ["openai-agents==0.28.0"],
+    "pydantic-ai": ["pydantic-ai-slim[openai,anthropic]==2.82.0"],
+    "langchain": ["langchain==1.7.1", "langchain-openai==1.8.11", "langchain-anthropic==1.9.3"],
+    "litellm": ["litellm==1.114.2"],
+}
+
+
+def npm_program(name):
+    npm = shutil.which("npm") or unavailable("npm is not installed")
+    package = NPM_PACKAGES[name]
+    folder = TOOLS / f"{name}-{package.rpartition('@')[2]}"
+    _install(folder, [npm, "install", "--no-audit", "--no-fund", "--prefix", folder, package])
+    return folder / "node_modules" / ".bin" / name
+
+
+def python_with(library):
+    requirements = LIBRARIES[library]
+    folder = TOOLS / f"{library}-{requirements[0].rpartition('==')[2]}"
+    python = folder / "bin" / "python"
+    create = [sys.executable, "-m", "venv", "--without-pip", folder]
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"]
+    _install(folder, create, [*pip, *requirements])
+    return python
+
+
+def _install(folder, *commands):
+    TOOLS.mkdir(exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if (folder / "installed").exists():
+            return
+        for command in commands:
+            done = subprocess.run(command, capture_output=True, text=True)
+            if done.returncode:
+                unavailable(f"could not install {folder.name}: {done.stderr[-2000:]}")
+        (folder / "installed").touch()
