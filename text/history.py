@@ -176,6 +176,13 @@ def user_if_none(history: History) -> Turns:
     return history.turns if "user" in map(_role, history.turns) else user_first(history)
 
 
+def thoughts_in_every_reply(history: History) -> Turns:
+    return [
+        {"reasoning_content": ""} | turn if turn["role"] == "assistant" else turn
+        for turn in history.turns
+    ]
+
+
 # In the order in which they apply: one may make a shape that a later one mends.
 REPAIRS: tuple[Repair, ...] = (
     describe_tools,
@@ -195,6 +202,7 @@ REPAIRS: tuple[Repair, ...] = (
     join_users,
     user_first,
     user_if_none,
+    thoughts_in_every_reply,
 )
 
 

@@ -14,9 +14,9 @@ from .history import REPAIRS, History, Repair, Turns
 _PLAIN_SHAPES = ("su", "suau", "ssu", "suausau", "sus", "uu", "uaau", "ueu", "sau", "s")
 _TOOL_SHAPES = (
     *("sucr", "sucrcrau", "sudrr", "sutr", "sutrau", "subr"),
-    *("sucru", "sucrs", "sucu", "sudr", "suar", "sur", "scr"),
+    *("sucru", "sucrs", "sucu", "sudr", "suar", "sur", "scr", "scrau"),
 )
-_ENDING_IN_A_REPLY = ("sua", "sue", "suaua")
+_ENDING_IN_A_REPLY = ("sua", "sue", "suaua"), ("suc", "sut")  # without calls, and with
 _ROLES = {"s": "system", "u": "user", "r": "tool"}
 _MARK = re.compile(r"mark\d\d")
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -38,7 +38,9 @@ def needed_repairs(
 ) -> frozenset[Repair]:
     """`render` gives no text for a conversation that the template refuses."""
     tools = [{"type": "function", "function": _TOOL}] if with_tools else []
-    shapes = _PLAIN_SHAPES + _TOOL_SHAPES * with_tools + _ENDING_IN_A_REPLY * ends_in_reply
+    shapes = _PLAIN_SHAPES + _TOOL_SHAPES * with_tools
+    if ends_in_reply:
+        shapes += _ENDING_IN_A_REPLY[0] + _ENDING_IN_A_REPLY[1] * with_tools
     samples = [History(_turns(shape), tools, formats) for shape in shapes]
 
     def kept_whole(sample: History, repairs: frozenset[Repair]) -> bool:

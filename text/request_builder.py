@@ -180,4 +180,6 @@ def _check_combination(options: Options, has_grammar: bool) -> None:
             raise bad_field(name, "cannot be used with beam search")
     for name in ("ignore_eos", "min_tokens", "use_beam_search"):
         if has_grammar and getattr(options, name):
-            raise bad_field(name, "cannot be used with structured output or an enforced tool call")
+            raise bad_field(
+                name, "cannot be used with structured output, an enforced call or a thinking budget"
+            )

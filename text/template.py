@@ -16,6 +16,7 @@ from .probing import needed_repairs
 log = logging.getLogger(__name__)
 
 _SWITCHES = ("enable_thinking", "thinking")
+_HELLO = {"role": "user", "content": "Hello"}
 _SAME_ROLES = {"developer": "system", "function": "tool"}
 
 
@@ -28,6 +29,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._formats = formats
         self._defaults = defaults
+        self._no_tools: list[JsonObject] | None = None
         self._repairs = cache(self._find_repairs)
         # A client's variable with one of these names would replace the template or its input.
         self._reserved = {"self", "messages"}.union(
@@ -36,6 +38,8 @@ class ChatTemplate:
         ) - {"documents"}
         if taken := self._reserved & defaults.keys():
             raise StartupError(f"--default-chat-template-kwargs may not set {min(taken)!r}")
+        if not self._probe(History([_HELLO], [], formats)):
+            self._no_tools = []  # a template that was written only for tools may loop over them
 
     def render(self, chat: Chat) -> str:
         if not chat.messages:
@@ -67,7 +71,7 @@ class ChatTemplate:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 self._formats.history(history.turns),
-                tools=history.tools or None,
+                tools=history.tools or self._no_tools,
                 tokenize=False,
                 add_generation_prompt=chat.add_generation_prompt
                 and not chat.continue_final_message,
@@ -89,8 +93,7 @@ class ChatTemplate:
         if effort := chat.reasoning_effort:
             asked["thinking"] = effort != "none"
             # Each template has a scale of its own, and may raise on the words of another's.
-            question = History([{"role": "user", "content": "Hello"}], [], self._formats)
-            if self._probe(question, reasoning_effort=effort):
+            if self._probe(History([_HELLO], [], self._formats), reasoning_effort=effort):
                 asked["reasoning_effort"] = effort
         if chat.thinking is not None:
             asked["thinking"] = chat.thinking

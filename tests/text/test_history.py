@@ -19,7 +19,8 @@ TEMPLATES = [
 MORE_TEMPLATES = [
     *("ibm-granite-granite-3.3-2B-Instruct", "ibm-granite-granite-4.0", "Kimi-K2-Instruct"),
     *("MiniMax-M2", "deepseek-ai-DeepSeek-V3.1", "mistralai-Mistral-Nemo-Instruct-2407"),
-    *("Mistral-Small-3.2-24B-Instruct-2506", "HuggingFaceTB-SmolLM3-3B"),
+    *("Mistral-Small-3.2-24B-Instruct-2506", "HuggingFaceTB-SmolLM3-3B", "IFM-K2-Horizon"),
+    *("NVIDIA-Nemotron-Nano-v2", "NousResearch-Hermes-3-Llama-3.1-8B-tool_use"),
 ]
 SCHEMAS = [  # as generators write them
     {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}},
