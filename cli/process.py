@@ -17,6 +17,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, disable_creat
 
 from ..common.errors import StartupError
 from ..common.sockets import listen
+from .connection import HttpConnection
 from .flags import IDLE_TIMEOUT_S, ProcessFlags
 from .logs import configure_logging, print_error
 
@@ -68,6 +69,7 @@ class HttpServer(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 app,
+                http=HttpConnection,
                 lifespan="off",
                 ws="none",
                 log_config=None,

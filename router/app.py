@@ -17,14 +17,15 @@ from ..text.chat import JsonObject
 from ..text.request_builder import RequestBuilder
 from ..text.tokenizer import Tokenizer
 from .api import anthropic, chat, completions, responses, tokens
-from .api.body import MAX_BODY_BYTES, parse_body, read_body
+from .api.body import parse_body
 from .api.dialect import Context, Endpoint, ErrorShape, Reply, error_response, json_response
 from .api.exchange import Exchange
 from .api.gate import Gate, request_counter, route_path
 from .api.hosted import HostedTools
 from .api.openai import openai_error
 from .api.schema import describe_endpoints
-from .api.workers import WorkerPool
+from .api.upload import MAX_BODY_BYTES, read_body
+from .api.workers import Workers
 from .contract import Caller, Fleet
 
 ENDPOINTS = [
@@ -37,7 +38,6 @@ ENDPOINTS = [
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _LONGEST_GATEWAY_ID = 200
-_LARGE_BODY_BYTES = 16 << 10
 _LARGEST_BODIES_QUEUED = 16
 
 
@@ -50,6 +50,7 @@ class ApiSettings:
     node_headers: bool = True  # whether replies name the nodes that served them
     keep_alive_seconds: float = 5.0
     max_body_bytes: int = MAX_BODY_BYTES
+    upload_patience_s: float = 30.0
     seed: int | None = None  # of the seeds that requests without one are given
 
 
@@ -108,44 +109,45 @@ class _Front:
         self._builder = builder
         self._fleet = fleet
         self._hosted_tools = HostedTools()
-        # Two pools, so that a short request does not queue behind the tokenising of long ones.
-        max_bytes = _LARGEST_BODIES_QUEUED * settings.max_body_bytes
-        self._small_workers = WorkerPool("prepare", 4, max_bytes)
-        self._large_workers = WorkerPool("prepare-large", 2, max_bytes)
+        self._workers = Workers(_LARGEST_BODIES_QUEUED * settings.max_body_bytes)
 
     def handler(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
-            data = await read_body(request, self._settings.max_body_bytes)
-            request_id = request.scope["request_id"]
-            context_tokens = self._fleet.context_tokens
-            models = _models(self._settings, self._fleet)
-
-            def prepare() -> Reply | Response:
-                body = parse_body(data, endpoint.body)
-                model = _served_name(body.model, list(models))
-                builder = replace(
-                    self._builder, context_tokens=context_tokens, adapter=models[model]
-                )
-                answer = endpoint.prepare(
-                    body, Context(builder, model, request_id, self._hosted_tools)
-                )
-                return answer if isinstance(answer, Reply) else json_response(answer)
-
-            workers = self._large_workers if len(data) > _LARGE_BODY_BYTES else self._small_workers
-            reply = await workers.run(prepare, max(len(data), _LARGE_BODY_BYTES))
+            reply = await self._prepare(endpoint, request)
             if isinstance(reply, Response):
                 return reply
-            trace = _TRACEPARENT.fullmatch(request.headers.get("traceparent", ""))
-            gateway_id = request.headers.get("x-request-id", "")[:_LONGEST_GATEWAY_ID]
-            caller = Caller(request_id, trace[0] if trace else None, gateway_id or None)
-            shape = _error_shape(endpoint.path)
-            keep_alive, node_headers = (
+            return Exchange(
+                reply,
+                self._fleet,
+                _caller(request),
+                _error_shape(endpoint.path),
                 self._settings.keep_alive_seconds,
                 self._settings.node_headers,
             )
-            return Exchange(reply, self._fleet, caller, shape, keep_alive, node_headers)
 
         return handle
+
+    async def _prepare(self, endpoint: Endpoint, request: Request) -> Reply | Response:
+        def prepare() -> Reply | Response:
+            body = parse_body(data, endpoint.body)
+            model = _served_name(body.model, list(models))
+            builder = replace(self._builder, context_tokens=context_tokens, adapter=models[model])
+            context = Context(builder, model, request.scope["request_id"], self._hosted_tools)
+            answer = endpoint.prepare(body, context)
+            return answer if isinstance(answer, Reply) else json_response(answer)
+
+        limits = self._settings.max_body_bytes, self._settings.upload_patience_s
+        with self._workers.place() as place:
+            data = await read_body(request, *limits, place.hold)
+            context_tokens = self._fleet.context_tokens
+            models = _models(self._settings, self._fleet)
+            return await place.run(prepare)
+
+
+def _caller(request: Request) -> Caller:
+    trace = _TRACEPARENT.fullmatch(request.headers.get("traceparent", ""))
+    gateway_id = request.headers.get("x-request-id", "")[:_LONGEST_GATEWAY_ID]
+    return Caller(request.scope["request_id"], trace[0] if trace else None, gateway_id or None)
 
 
 def _add_model_routes(app: FastAPI, settings: ApiSettings, fleet: Fleet) -> None:

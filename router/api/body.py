@@ -3,12 +3,9 @@
 import json
 from typing import Any, ClassVar, Protocol, TypeVar
 
-from starlette.requests import ClientDisconnect, Request
-
 from ...common.errors import RequestError
 from ...text.checked import bad_field, check_values, convert
 
-MAX_BODY_BYTES = 16 << 20
 _MAX_BRACKETS = 500_000  # millions of lists would hold the GIL, and so every stream, for seconds
 
 
@@ -25,22 +22,7 @@ class Body(Protocol):
 B = TypeVar("B", bound=Body)
 
 
-async def read_body(request: Request, max_bytes: int) -> bytes:
-    too_large = RequestError(f"the body is larger than {max_bytes} bytes", status=413)
-    if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise too_large
-    data = bytearray()
-    try:
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > max_bytes:
-                raise too_large
-    except ClientDisconnect:
-        raise RequestError("the client hung up", status=499) from None
-    return bytes(data)
-
-
-def parse_body(data: bytes, kind: type[B]) -> B:
+def parse_body(data: bytes | bytearray, kind: type[B]) -> B:
     """A field that is null counts as absent."""
     if data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
         raise RequestError(f"the body has more than {_MAX_BRACKETS} opening brackets")

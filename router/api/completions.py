@@ -14,9 +14,9 @@ from ...text.logprobs import PromptLogprobs
 from ...text.options import TopLogprobs
 from ...text.reader import Delta, Reading
 from ...text.request_builder import Extras, Job
-from .body import MAX_BODY_BYTES
 from .dialect import Context, Endpoint, encoded_in_parts
 from .openai import Completion, OpenAIBody, OpenAIReply, likeliest
+from .upload import MAX_BODY_BYTES
 
 MAX_SEQUENCES = 2048  # prompts times n
 

@@ -107,6 +107,10 @@ def error_response(error: RequestError, shape: ErrorShape) -> Response:
     response = json_response(shape(error), error.status)
     if error.status in (429, 503):
         response.headers["retry-after"] = "1"
+    if error.status == 408:
+        response.headers["connection"] = "close"
+    if error.status == 415:
+        response.headers["accept-encoding"] = "gzip, deflate"
     if error.status == 401:
         response.headers["www-authenticate"] = "Bearer"
     return response

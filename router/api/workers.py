@@ -1,27 +1,71 @@
 """Threads that prepare requests, so that the event loop only passes tokens on."""
 
 import asyncio
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TypeVar
 
 from ...common.errors import RequestError
 
 T = TypeVar("T")
 
+_SMALL_BODY_BYTES = 16 << 10
+_POOLS = (  # a name, the largest body that it takes, and its threads
+    ("prepare", _SMALL_BODY_BYTES, 4),
+    ("prepare-large", 1 << 20, 2),
+    ("prepare-huge", math.inf, 1),
+)
 
-class WorkerPool:
-    """Its queue is bounded by the bytes that wait in it."""
 
-    def __init__(self, name: str, threads: int, max_bytes: int) -> None:
-        self._threads = ThreadPoolExecutor(threads, name)
-        self._free_bytes = max_bytes
+@dataclass
+class _Pool:
+    largest_body: float
+    threads: ThreadPoolExecutor
+    free_bytes: int
 
-    async def run(self, work: Callable[[], T], size: int) -> T:
-        if size > self._free_bytes:
-            raise RequestError("the router's queue is full", code="overloaded", status=429)
-        self._free_bytes -= size
+
+class Workers:
+    """A pool for each size of body, so that none waits behind, or is refused for, far larger ones.
+
+    Each pool's queue is bounded by the bytes of its bodies, from the moment that they arrive.
+    """
+
+    def __init__(self, bytes_a_pool: int) -> None:
+        self._pools = [
+            _Pool(largest, ThreadPoolExecutor(threads, name), bytes_a_pool)
+            for name, largest, threads in _POOLS
+        ]
+
+    @contextmanager
+    def place(self) -> Iterator["Place"]:
+        place = Place(self._pools)
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            yield place
         finally:
-            self._free_bytes += size
+            place.leave()
+
+
+class Place:
+    """One body's, in the pool that suits its size so far."""
+
+    def __init__(self, pools: list[_Pool]) -> None:
+        self._pools, self._pool, self._bytes = pools, pools[0], 0
+
+    def hold(self, size: int) -> None:
+        self.leave()
+        self._pool = next(pool for pool in self._pools if size <= pool.largest_body)
+        size = max(size, _SMALL_BODY_BYTES)
+        if size > self._pool.free_bytes:
+            raise RequestError("the router's queue is full", code="overloaded", status=429)
+        self._pool.free_bytes -= size
+        self._bytes = size
+
+    def leave(self) -> None:
+        self._pool.free_bytes += self._bytes
+        self._bytes = 0
+
+    async def run(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._pool.threads, work)

@@ -145,7 +145,9 @@ def test_a_deferred_tool_is_offered_once_a_result_refers_to_it(api):
     assert "Deferred." not in prompt_of(api, MESSAGES, messages=[HI], tools=tools)
     found = {"role": "user", "content": [result({"type": "tool_reference", "tool_name": "later"})]}
     api.say(call("later"))
-    assert post(api, MESSAGES, messages=[HI, USE, found], tools=tools)["content"][0]["name"] == "later"
+    assert (
+        post(api, MESSAGES, messages=[HI, USE, found], tools=tools)["content"][0]["name"] == "later"
+    )
     assert "Deferred." in api.prompt
 
 
@@ -210,8 +212,13 @@ def test_functions_are_called_and_answered_as_before_there_were_tools(api):
     assert choice["finish_reason"] == chunks[-1]["finish_reason"] == "function_call"
 
     request["messages"] += [choice["message"], {"role": "function", "name": "read", "content": "A"}]
-    assert '{"path": "a"} }</tool_call><|im_end|>\n<|im_start|>tool\nA<' in prompt_of(api, CHAT, **request)
-    assert "function_call" not in post(api, CHAT, **request, function_call="none")["choices"][0]["message"]
+    assert '{"path": "a"} }</tool_call><|im_end|>\n<|im_start|>tool\nA<' in prompt_of(
+        api, CHAT, **request
+    )
+    assert (
+        "function_call"
+        not in post(api, CHAT, **request, function_call="none")["choices"][0]["message"]
+    )
 
 
 def test_hints_and_older_spellings_are_taken(api):

@@ -114,3 +114,13 @@ def test_a_client_that_stops_reading_delays_no_one_and_keeps_no_block(split_flee
         # The first reply is far larger than the sockets' buffers, so it has not ended.
         assert ended() == ended_before + 1
         assert connection.makefile("rb").read().count(b'"finish_reason":"length"') == 64
+
+
+def test_huge_bodies_hold_up_no_body_of_an_agents_size(tiny_model):
+    huge = {"prompt": "a" * 8000, "metadata": " " * 2**20}
+    with ScriptedApi(tiny_model, context_tokens=8192).serving() as api, ThreadPoolExecutor(4) as t:
+        with tokenizing_held(api) as entered:
+            posts = [t.submit(api.http.post, TEXT, json=huge) for _ in range(4)]
+            assert entered.wait(60)
+            assert api.http.post(TEXT, json={"prompt": "a", "metadata": " " * 18_000}).is_success
+        assert all(post.result().is_success for post in posts)

@@ -62,7 +62,7 @@ class ScriptedApi:
     def __init__(self, folder, *, chat_template=None, context_tokens=2048, **settings):
         self.tokenizer = Tokenizer.load(folder, chat_template)
         self.context_tokens, self.adapters = context_tokens, {}
-        self.runs = []
+        self.runs, self._reply_to = [], None
         self.say("Hi")
         settings = ApiSettings((MODEL_NAME,), **settings)
         checkpoint = Checkpoint.open(folder)
@@ -74,7 +74,13 @@ class ScriptedApi:
         for part in [*script, self.tokenizer.eos_token_id]:
             self._script += self.tokenizer.encode(part, False) if isinstance(part, str) else [part]
 
+    def answer(self, reply_to):
+        """From now on, the text of each reply is `reply_to(prompt)`."""
+        self._reply_to = reply_to
+
     async def start(self, request, caller):
+        if self._reply_to:
+            self.say(self._reply_to(self.tokenizer.decode(request.prompt)))
         self.runs.append(ScriptedRun(request, caller, self._script))
         return self.runs[-1]
 
@@ -87,8 +93,8 @@ class ScriptedApi:
         return self.tokenizer.decode(self.runs[-1].request.prompt)
 
     @contextlib.contextmanager
-    def serving(self):
-        listener = socket.create_server(("127.0.0.1", 0))
+    def serving(self, listener=None):
+        listener = listener or socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = uvicorn.Config(self.app, log_config=None, timeout_graceful_shutdown=1)
