@@ -24,8 +24,9 @@ from ..kernels.cpu.backend import CpuBackend
 from ..kernels.cpu.library import Call
 from ..kernels.cpu.memory import HugePages
 from ..kernels.scattered import scattered_batch
+from ..layers.loader import Target
 from ..layers.weights import RandomWeights
-from ..models.decoder import Model
+from ..models.registry import blueprint_of
 
 _BLOCK_SIZE = 16
 _CPU = torch.device("cpu")
@@ -76,9 +77,9 @@ def _matrix_shapes(c: ModelConfig) -> list[tuple[int, int]]:
 class Subject:
     """A backend with a model's worth of made-up weights and KV, so that caches cannot hold them."""
 
-    def __init__(self, backend: Backend[Any], config: ModelConfig, dtype: torch.dtype) -> None:
-        self._backend, self._config = backend, config
-        self._model = Model(config, RandomWeights(), backend, dtype, 2048)
+    def __init__(self, backend: Backend[Any], checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+        self._backend, self._config = backend, (config := checkpoint.family_config)
+        self._model = blueprint_of(checkpoint, dummy=True).build(Target(backend, dtype, 2048))
         self._matrices = [
             (backend.pack(RandomWeights().take("matrix", *shape).to(dtype)), shape[1])
             for shape in _matrix_shapes(config) * config.num_hidden_layers
@@ -143,14 +144,15 @@ def main(
     seconds: Annotated[float, typer.Option(help="How long to repeat each case.")] = 1.0,
     against_torch: Annotated[bool, typer.Option(help="Also time the reference.")] = True,
 ) -> None:
-    config = Checkpoint.open(find_model(model, weights=False)).config
+    checkpoint = Checkpoint.open(find_model(model, weights=False))
+    config = checkpoint.family_config
     weights: torch.dtype = getattr(torch, dtype)
     backend = choose_backend(kernels, _CPU, threads)
     if not isinstance(backend, CpuBackend):
         raise typer.BadParameter("these are not the C++ kernels", param_hint="--kernels")
 
     def time_cases(backend: Backend[Any], dtype: torch.dtype) -> list[float]:
-        subject = Subject(backend, config, dtype)
+        subject = Subject(backend, checkpoint, dtype)
         return [best_seconds(subject.prepare(case), seconds) for case in CASES]
 
     bandwidth, rate = measure_limits(backend, threads, seconds)

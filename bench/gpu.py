@@ -20,7 +20,7 @@ import typer
 from msgspec.structs import replace
 
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.config import ModelConfig
+from ..checkpoint.config import ModelShape
 from ..engine.engine import Engine, load_engine
 from ..engine.execution.loop import StepLoop
 from ..engine.execution.runner import StepResult
@@ -131,7 +131,7 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def _attention_rows(
-    ops: Backend[Any], config: ModelConfig, sizes: Sizes, bandwidth: float, rate: float
+    ops: Backend[Any], config: ModelShape, sizes: Sizes, bandwidth: float, rate: float
 ) -> list[Row]:
     heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
 
@@ -218,12 +218,12 @@ def _generate(engine: Engine, sequences: int, sizes: Sizes) -> tuple[float, Step
     return seconds, full_steps[len(full_steps) // 2][1]
 
 
-def _layer_weights(config: ModelConfig) -> int:
+def _layer_weights(config: ModelShape) -> int:
     attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
     return config.hidden_size * (attention + 3 * config.intermediate_size)
 
 
-def _attention_flops(config: ModelConfig, tokens: int) -> int:
+def _attention_flops(config: ModelShape, tokens: int) -> int:
     """Of one layer: two products, over the half of all pairs that is causal."""
     return 2 * tokens**2 * config.num_attention_heads * config.head_dim
 

@@ -65,7 +65,7 @@ async def _idle_share(urls: list[str], seconds: float) -> float:
 async def measure(model: str, tokens: int, threads: int, repeats: int, idle_s: float) -> None:
     checkpoint = Checkpoint.open(find_model(model, weights=True))
     blocks = tokens // _BLOCK_SIZE + 2  # one prompt fills it: an unused page would cost no memory
-    token_bytes = checkpoint.config.kv_bytes_per_token(checkpoint.resolve_dtype("auto"))
+    token_bytes = checkpoint.family_config.kv_bytes_per_token(checkpoint.resolve_dtype("auto"))
     pool_bytes = blocks * _BLOCK_SIZE * token_bytes
     weight_bytes = sum(path.stat().st_size for path in weight_files(checkpoint.folder))
     flags = f"--threads={threads}", f"--block-size={_BLOCK_SIZE}", f"--num-blocks={blocks}"

@@ -36,7 +36,8 @@ _HELD: dict[str, Callable[[random.Random, int], int]] = {  # keys, by the node's
 
 
 def fill(redis: Redis, nodes: int, held: Callable[[random.Random, int], int]) -> list[str]:
-    draw, commands = random.Random(0), redis.pipeline(transaction=False).flushall()
+    draw, commands = random.Random(0), redis.pipeline(transaction=False)
+    commands.flushall()
     boot_ids = [draw.randbytes(8).hex() for _ in range(nodes)]
     for node, boot_id in enumerate(boot_ids):
         others = [draw.randbytes(KEY_BYTES) for _ in range(500)]

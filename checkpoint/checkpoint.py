@@ -6,14 +6,16 @@ from typing import Any, Literal
 
 from ..common.errors import StartupError
 from .config import DType, ModelConfig
+from .families import architectures
 from .files import read_json
+from .general import GeneralConfig
 from .reading import ConfigOptions, read_config
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    config: ModelConfig
+    config: ModelConfig | GeneralConfig
     stored_dtype: str | None
     eos_token_ids: frozenset[int]  # from both config files; the tokenizer may know one more
     generation_config: dict[str, Any]
@@ -34,6 +36,18 @@ class Checkpoint:
             eos |= eos_ids(text_config, folder / "config.json")
         dtype = raw.get("dtype") or raw.get("torch_dtype")
         return cls(folder, config, dtype, eos, generation, options, raw, tokenizer_folder=folder)
+
+    @property
+    def architecture(self) -> str:
+        return architectures(self.raw_config)[0]
+
+    @property
+    def family_config(self) -> ModelConfig:
+        """For sums that need every size of the model, and no torch."""
+        if isinstance(self.config, GeneralConfig):
+            reason = self.config.why_not_tuned or f"{self.architecture} is not one"
+            raise StartupError(f"this needs a family that batonkv reads itself: {reason}")
+        return self.config
 
     def resolve_dtype(self, requested: DType | Literal["auto"]) -> DType:
         if self.config.overflows_float16 and requested == "float16":

@@ -1,15 +1,16 @@
 """The settings of a model that decide its maths, read from config.json."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from ..common.errors import StartupError
-from .families import model_fields
+from .families import model_fields, only_llama
 from .rope import Positive, Rope, Size
 
 DType = Literal["float32", "bfloat16", "float16"]
 DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
+_Config = TypeVar("_Config", bound="ModelConfig")
 
 
 class ExpertsConfig(msgspec.Struct, frozen=True):
@@ -24,8 +25,8 @@ class ExpertsConfig(msgspec.Struct, frozen=True):
             raise ValueError("num_experts_per_tok must not be more than the number of experts")
 
 
-class ModelConfig(msgspec.Struct, frozen=True):
-    """Every family in one form. The fields with a default are how families differ from Llama."""
+class ModelShape(msgspec.Struct, frozen=True):
+    """The sizes that the kernels, the ranks and the KV pool go by."""
 
     vocab_size: Size
     hidden_size: Size
@@ -35,6 +36,31 @@ class ModelConfig(msgspec.Struct, frozen=True):
     num_key_value_heads: Size
     head_dim: Size
     max_position_embeddings: Size
+
+    def check_ranks(self, size: int) -> None:
+        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
+        fitting = [
+            ranks
+            for ranks in range(1, heads + 1)
+            if heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
+        ]
+        if size not in fitting:
+            raise StartupError(
+                f"--tensor-parallel-size {size} cannot split {heads} attention heads and "
+                f"{kv_heads} KV heads evenly; these can: {', '.join(map(str, fitting))}"
+            )
+
+    def kv_bytes_per_token(self, dtype: DType) -> int:
+        values = 2 * self.num_hidden_layers * self.num_key_value_heads * self.head_dim
+        return values * DTYPE_BYTES[dtype]
+
+
+class ModelConfig(ModelShape, frozen=True):
+    """Every tuned family in one form. The fields with a default are how they differ from Llama.
+
+    Fingerprints hash the fields, so a new family adds its own in a subclass.
+    """
+
     rms_norm_eps: Positive
     hidden_act: Literal["silu", "gelu_tanh"]
     rope_parameters: Rope
@@ -61,23 +87,6 @@ class ModelConfig(msgspec.Struct, frozen=True):
         if self.head_dim % 2:
             raise ValueError("head_dim must be even")
 
-    def check_ranks(self, size: int) -> None:
-        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
-        fitting = [
-            ranks
-            for ranks in range(1, heads + 1)
-            if heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
-        ]
-        if size not in fitting:
-            raise StartupError(
-                f"--tensor-parallel-size {size} cannot split {heads} attention heads and "
-                f"{kv_heads} KV heads evenly; these can: {', '.join(map(str, fitting))}"
-            )
-
-    def kv_bytes_per_token(self, dtype: DType) -> int:
-        values = 2 * self.num_hidden_layers * self.num_key_value_heads * self.head_dim
-        return values * DTYPE_BYTES[dtype]
-
     def matrix_parameters(self, *, active: bool = False) -> int:
         """All but norms and biases. With `active`, only the experts that one token uses."""
         heads = 2 * (self.num_attention_heads + self.num_key_value_heads)
@@ -91,3 +100,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
     return msgspec.convert(msgspec.to_builtins(model_fields(raw)), ModelConfig)
+
+
+def llama_part(keys: dict[str, Any], kind: type[_Config]) -> _Config:
+    """The keys that Llama also has, as a `kind`. The caller answers for all the others."""
+    return msgspec.convert(msgspec.to_builtins(model_fields(only_llama(keys))), kind)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .rope import Rope, YarnRope, parse_rope
+from .rope import NotTunedError, Rope, YarnRope, parse_rope
 
 Keys = dict[str, Any]
 
@@ -176,7 +176,7 @@ FAMILIES = {
 
 def model_fields(raw: Keys) -> Keys:
     """The fields of `ModelConfig` that config.json means. A `ValueError` names what is refused."""
-    family = _family(raw.get("architectures") or [])
+    family = FAMILIES[architectures(raw)[0]]
     if isinstance(text := raw.get("text_config"), dict):
         raw = raw | text
     # Null stands for absent, except that it turns a window off.
@@ -195,7 +195,7 @@ def model_fields(raw: Keys) -> Keys:
 
     fields = {name: keys[name] for name in (*_SHARED_KEYS, *family.options)} | family.fields(keys)
     if not (activation := _ACTIVATIONS.get(str(fields["hidden_act"]))):
-        raise ValueError(f"hidden_act {fields['hidden_act']!r} is not supported")
+        raise NotTunedError(f"hidden_act {fields['hidden_act']!r} is not tuned")
     trained = keys["max_position_embeddings"]
     rope = fields.get("rope_parameters") or _rope(keys)
     if isinstance(rope, YarnRope):  # people add it to a config, and leave the old length there
@@ -219,25 +219,30 @@ def _rope(keys: Keys) -> Rope:
     return rope
 
 
-def _family(architectures: Any) -> Family:
-    names = list(map(str, architectures if isinstance(architectures, list) else [architectures]))
-    for name in names:
-        if name in FAMILIES:
-            return FAMILIES[name]
-    raise ValueError(
-        f"architecture {', '.join(names) or '(none named)'} is not supported; "
-        f"supported: {', '.join(FAMILIES)}"
-    )
+def architectures(raw: Keys) -> list[str]:
+    """Those that the config names, a family of this table first."""
+    if not (named := raw.get("architectures")):
+        raise ValueError("architectures: none named")
+    names = map(str, named if isinstance(named, list) else [named])
+    return sorted(names, key=lambda name: name not in FAMILIES)
+
+
+def only_llama(keys: Keys) -> Keys:
+    known = {name: keys.get(name) for name in (*_SHARED_KEYS, *_ROPE_KEYS, *_BIASES)}
+    return known | {"architectures": ["LlamaForCausalLM"]}
+
+
+def refuse_quantised(raw: Keys) -> None:
+    for keys in raw, raw.get("text_config"):
+        for name in "quantization_config", "quantization", "compression_config":
+            if isinstance(keys, dict) and keys.get(name) is not None:
+                raise ValueError(f"quantised checkpoints ({name}) are not supported")
 
 
 def _refuse_unread_maths(given: Keys, family: Family) -> None:
-    for name in "quantization_config", "quantization", "compression_config":
-        if name in given:
-            raise ValueError(f"quantised checkpoints ({name}) are not supported")
+    refuse_quantised(given)
     if given.get("is_causal") is False:
         raise ValueError("is_causal=false is not supported")
-    if "AutoModelForCausalLM" in str(given.get("auto_map")):
-        raise ValueError("auto_map names the checkpoint's own code, which is never run")
     for name in sorted(given.keys() - {*_SHARED_KEYS, *_ROPE_KEYS, *family.options}):
         value = given[name]
         neutral = value == 1 if re.search("(factor|multiplier|scaling)$", name) else not value

@@ -8,6 +8,7 @@ import msgspec
 from ..protocol.cluster import Fingerprint
 from .checkpoint import Checkpoint
 from .config import DType
+from .general import GeneralConfig
 
 
 def fingerprint(
@@ -24,6 +25,8 @@ def fingerprint(
 
 
 def config_digest(checkpoint: Checkpoint) -> str:
+    if isinstance(checkpoint.config, GeneralConfig):
+        return checkpoint.config.digest[:16]
     return sha256(msgspec.json.encode(checkpoint.config)).hexdigest()[:16]
 
 

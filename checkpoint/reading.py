@@ -8,6 +8,9 @@ import msgspec
 
 from ..common.errors import StartupError
 from .config import ModelConfig, parse_config
+from .families import FAMILIES, architectures
+from .general import GeneralConfig, own_class, read_general
+from .rope import NotTunedError
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,26 @@ class ConfigOptions:
         return raw | self.hf_overrides | nested
 
 
-def read_config(folder: Path, raw: dict[str, Any], options: ConfigOptions) -> ModelConfig:
+def read_config(
+    folder: Path, raw: dict[str, Any], options: ConfigOptions
+) -> ModelConfig | GeneralConfig:
     try:
-        return parse_config(raw)
+        return _read(folder, raw, options)
     except (msgspec.ValidationError, ValueError, TypeError) as error:
         raise StartupError(f"{folder / 'config.json'}: {error}") from None
+
+
+def _read(folder: Path, raw: dict[str, Any], options: ConfigOptions) -> ModelConfig | GeneralConfig:
+    why_not_tuned = ""
+    is_family = architectures(raw)[0] in FAMILIES
+    # Elsewhere it is a leftover from before transformers had the class. Here it is a variant.
+    if is_family and own_class(raw) and not options.trust_remote_code:
+        raise ValueError("auto_map names the checkpoint's own code; it needs --trust-remote-code")
+    if options.model_impl == "transformers":
+        why_not_tuned = "--model-impl transformers"
+    elif is_family and not own_class(raw):
+        try:
+            return parse_config(raw)
+        except NotTunedError as error:
+            why_not_tuned = str(error)
+    return read_general(folder, raw, options.trust_remote_code, why_not_tuned)

@@ -8,6 +8,10 @@ Size = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
+class NotTunedError(ValueError):
+    """Maths that the tuned tier lacks, and that transformers' class for the family has."""
+
+
 class PlainRope(
     msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="rope_type", tag="default"
 ):
@@ -50,7 +54,7 @@ def parse_rope(given: Any, theta: Any, trained_tokens: Any) -> Rope:
     fields = {key: value for key, value in given.items() if value is not None}
     kind = fields.setdefault("rope_type", fields.pop("type", "default"))
     if kind not in _TYPES:
-        raise ValueError(f"rope_type {kind!r} is not supported; supported: {_TYPES}")
+        raise NotTunedError(f"rope_type {kind!r} is not tuned; tuned: {_TYPES}")
     if fields.pop("partial_rotary_factor", 1) != 1:
         raise ValueError("partial_rotary_factor is not supported")
     fields.pop("finetuned", None)  # a note on how a YaRN model was trained

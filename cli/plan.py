@@ -72,7 +72,7 @@ def plan(
     """Work out the GPUs that a model needs, from its config alone."""
     gpu_gib = _gpu_gib(gpu)
     checkpoint = open_model(model, source, "config")
-    config, trained = checkpoint.config, checkpoint.config.max_position_embeddings
+    config, trained = checkpoint.family_config, checkpoint.config.max_position_embeddings
     if context and context > trained:
         raise StartupError(f"--context {context} is past the model's {trained} tokens")
     needs = Needs(

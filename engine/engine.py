@@ -11,16 +11,17 @@ from torch import Tensor
 
 from ..checkpoint.adapter import Adapter
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.config import ModelConfig
+from ..checkpoint.config import ModelShape
 from ..checkpoint.files import weight_files
 from ..checkpoint.fingerprint import fingerprint
 from ..common.errors import StartupError
 from ..common.machine import usable_cores
 from ..kernels.choice import checked_backend
 from ..kernels.selfcheck import check_kernels
+from ..layers.loader import Target
 from ..layers.sharding import Shard
-from ..layers.weights import RandomWeights, StoredWeights
-from ..models.decoder import Model
+from ..models.model import Model, Tier
+from ..models.registry import blueprint_of
 from ..protocol.cluster import Fingerprint
 from ..protocol.generation import Sampling
 from ..scheduling.settings import SchedulerSettings
@@ -40,7 +41,7 @@ _CPU_CHEAP_STEP_TOKENS, _GPU_CHEAP_STEP_TOKENS = 24, 128  # few enough not to be
 
 @dataclass(frozen=True)
 class Engine:
-    config: ModelConfig
+    config: ModelShape
     runner: Runner
     grammars: Grammars
     pool: Tensor
@@ -51,6 +52,7 @@ class Engine:
     warm_rates: tuple[float, float]  # prompt tokens a second, and seconds a decode step
     fell_back: bool = False  # from a fast path that failed its self-check
     adapters: dict[str, str] = field(default_factory=dict)  # digests, by name
+    tier: Tier = "tuned"
 
 
 def load_engine(
@@ -65,9 +67,12 @@ def load_engine(
     dtype = checkpoint.resolve_dtype(settings.dtype)
     max_model_len = checkpoint.resolve_max_model_len(settings.max_model_len)
     (device, gpu_fraction), threads = choose_device(settings), settings.threads or usable_cores()
+    dummy = settings.load_format == "dummy"
+    blueprint = blueprint_of(checkpoint, dummy)
+    own_shape = shard.own_heads(blueprint.uses.shape)
     check = partial(
         check_kernels,
-        config=shard.own_heads(checkpoint.config),
+        uses=replace(blueprint.uses, shape=own_shape),
         dtype=getattr(torch, dtype),
         block_size=settings.block_size,
     )
@@ -77,15 +82,11 @@ def load_engine(
             f"the {failed[-1]} kernels failed their self-check on rank {shard.rank} but not on "
             f"every rank; check its device, or use --kernels {backend.name}"
         )
-    dummy = settings.load_format == "dummy"
-    weights = RandomWeights() if dummy else StoredWeights(checkpoint.folder)
     with room_for("the weights" if dummy else _describe_weights(checkpoint), device):
-        model = Model(
-            checkpoint.config, weights, backend, getattr(torch, dtype), max_model_len, shard
-        )
+        model = blueprint.build(Target(backend, getattr(torch, dtype), max_model_len, shard))
         lora = Adapters(model, adapters.values())
 
-    token_bytes = shard.own_heads(checkpoint.config).kv_bytes_per_token(dtype)
+    token_bytes = own_shape.kv_bytes_per_token(dtype)
     block_bytes = token_bytes * settings.block_size
     limits = SchedulerSettings(
         num_blocks=settings.num_blocks or 0,
@@ -112,17 +113,16 @@ def load_engine(
             runner, limits, _CPU_WARM_UP_TOKENS if pool.is_cpu else _GPU_WARM_UP_TOKENS
         )
     log.info(
-        "loaded in %.1f s: %s on %s kernels, %d threads; %d KV bytes a token, "
+        "loaded in %.1f s: %s tier, %s on %s kernels, %d threads; %d KV bytes a token, "
         "%d blocks (%.2f GiB), room for %.1f requests of %d tokens",
-        *(time.monotonic() - started, dtype, backend.name, threads, token_bytes),
+        *(time.monotonic() - started, blueprint.tier, dtype, backend.name, threads, token_bytes),
         *(limits.num_blocks, pool_gib),
         *(limits.num_blocks * limits.block_size / max_model_len, max_model_len),
     )
-    identity = fingerprint(
-        checkpoint, model.weights_digest, dtype, limits.block_size, backend.kv_layout
-    )
+    kv_layout = backend.kv_layout + blueprint.kv_note
+    identity = fingerprint(checkpoint, model.weights_digest, dtype, limits.block_size, kv_layout)
     return Engine(
-        checkpoint.config,
+        model.shape,
         runner,
         grammars,
         pool,
@@ -133,6 +133,7 @@ def load_engine(
         warm_rates,
         fell_back=bool(failed) or runner.capture_failed,
         adapters={name: adapter.digest for name, adapter in adapters.items()},
+        tier=blueprint.tier,
     )
 
 

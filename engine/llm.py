@@ -62,6 +62,7 @@ class LLM:
         builder = RequestBuilder.of_model(checkpoint, tokenizer)
         engine = load_engine(checkpoint, wanted)
         self._builder = replace(builder, context_tokens=engine.limits.context_tokens)
+        self.tier = engine.tier
         self._scheduler = Scheduler(engine.limits)
         self._generations = Generations(self._scheduler)
         self._steps = StepLoop(

@@ -2,6 +2,7 @@
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.opening import ModelSettings, Part, open_model
+from ..models.registry import blueprint_of
 from .settings import EngineSettings
 
 _NEEDED: dict[str, Part] = {"auto": "weights", "safetensors": "safetensors", "dummy": "tokenizer"}
@@ -13,6 +14,6 @@ def open_for_engine(
     def before_weights(checkpoint: Checkpoint) -> None:
         checkpoint.resolve_dtype(settings.dtype)
         checkpoint.resolve_max_model_len(settings.max_model_len)
-        checkpoint.config.check_ranks(ranks)
+        blueprint_of(checkpoint).check_ranks(ranks)
 
     return open_model(model, source, _NEEDED[settings.load_format], before_weights)

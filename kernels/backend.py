@@ -114,9 +114,18 @@ class Backend(ABC, Generic[Matrix]):
 
     @abstractmethod
     def attention(
-        self, queries: Tensor, kv: Tensor, batch: Batch, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
     ) -> Tensor:
-        """Causal attention over the last `window` tokens. Unused slots may hold anything."""
+        """Causal attention over the last `window` tokens. Unused slots may hold anything.
+
+        With `softcap`, a scaled score s counts as softcap * tanh(s / softcap).
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:

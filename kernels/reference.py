@@ -77,7 +77,13 @@ class ReferenceBackend(Backend[PlainMatrix]):
         return rotated[:, :-kv_heads].flatten(1).to(qkv.dtype).contiguous()
 
     def attention(
-        self, queries: Tensor, kv: Tensor, batch: Batch, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
     ) -> Tensor:
         block_size, dim = kv.shape[-2:]
         out = torch.zeros_like(queries)
@@ -92,16 +98,29 @@ class ReferenceBackend(Backend[PlainMatrix]):
             keys, values = kv[blocks].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :context].float()
             positions = torch.arange(context, device=self.device)
             distance = positions[context - (end - start) :, None] - positions
-            attended = functional.scaled_dot_product_attention(
-                queries[start:end].unflatten(-1, (-1, dim)).transpose(0, 1).float()[None],
-                keys[None],
-                values[None],
-                attn_mask=(distance >= 0) & (distance < (window or context)),
-                scale=scale,
-                enable_gqa=True,
-            )
-            out[start:end] = attended[0].transpose(0, 1).flatten(1)
+            visible = (distance >= 0) & (distance < (window or context))
+            own = queries[start:end].unflatten(-1, (-1, dim)).transpose(0, 1).float()
+            attended = attend(own, keys, values, visible, scale, softcap)
+            out[start:end] = attended.transpose(0, 1).flatten(1)
         return out
 
     def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         return sampling.sample(logits, draws)
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor,
+    scale: float,
+    softcap: float | None,
+) -> Tensor:
+    """Over [head, token, dim], where several query heads may share a head of keys and values."""
+    if not softcap:
+        return functional.scaled_dot_product_attention(
+            queries[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
+        )[0]
+    grouped = queries.unflatten(0, (len(keys), -1))
+    scores = softcap * torch.tanh(grouped @ keys[:, None].mT * (scale / softcap))
+    return (scores.where(visible, -torch.inf).softmax(-1) @ values[:, None]).flatten(0, 1)

@@ -6,13 +6,14 @@ float32. It goes through the backend's interface alone, so any layout of weights
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..checkpoint.config import ExpertsConfig, ModelConfig
-from .backend import Backend, Experts, SamplingBatch
+from ..checkpoint.config import ExpertsConfig, ModelConfig, ModelShape
+from .backend import Activation, Backend, Experts, SamplingBatch
 from .reference import ReferenceBackend
 from .scattered import scattered_batch
 
@@ -28,13 +29,28 @@ class MismatchError(Exception):
     """A fast path computed something else than the plain one."""
 
 
+@dataclass(frozen=True)
+class KernelUses:
+    """What one model asks of the kernels."""
+
+    shape: ModelShape
+    activation: Activation = "silu"
+    head_norms: bool = False
+    experts: ExpertsConfig | None = None
+    softcap: bool = False
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> "KernelUses":
+        return cls(config, config.hidden_act, config.head_norms, config.experts)
+
+
 def check_kernels(
-    backend: Backend[Any], config: ModelConfig, dtype: torch.dtype, block_size: int
+    backend: Backend[Any], uses: KernelUses, dtype: torch.dtype, block_size: int
 ) -> None:
     """Raise `MismatchError` for the first kernel that is wrong. It also compiles them all."""
-    ours = _Trials(backend, config, dtype, dtype).run(block_size)
+    ours = _Trials(backend, uses, dtype, dtype).run(block_size)
     reference = ReferenceBackend(torch.device("cpu"))
-    theirs = _Trials(reference, config, dtype, torch.float32).run(block_size)
+    theirs = _Trials(reference, uses, dtype, torch.float32).run(block_size)
     for (kernel, actual), (_, expected) in zip(ours, theirs, strict=True):
         compare(kernel, actual, expected, _TOLERANCE[dtype])
 
@@ -54,22 +70,23 @@ def compare(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> No
 
 class _Trials:
     def __init__(
-        self, backend: Backend[Any], config: ModelConfig, rounding: torch.dtype, dtype: torch.dtype
+        self, backend: Backend[Any], uses: KernelUses, rounding: torch.dtype, dtype: torch.dtype
     ) -> None:
-        self._ops, self._config, self._device = backend, config, backend.device
+        self._ops, self._device = backend, backend.device
+        self._uses, self._config = uses, uses.shape
         self._rounding, self._dtype = rounding, dtype
         self._generator = torch.Generator().manual_seed(0)
 
     def run(self, block_size: int) -> Iterator[tuple[str, Tensor]]:
         yield from self._rowwise()
         yield from self._paged(block_size)
-        if self._config.experts:
-            yield from self._experts(self._config.experts)
+        if self._uses.experts:
+            yield from self._experts(self._uses.experts)
         yield "sample", self._sample()
 
     def _rowwise(self) -> Iterator[tuple[str, Tensor]]:
         ops, config = self._ops, self._config
-        hidden, inner, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
+        hidden, inner, eps = config.hidden_size, config.intermediate_size, 1e-6
         for rows, inputs in (1, hidden), (5, inner), (40, hidden):
             # More outputs would only repeat the same tiles.
             matrix = ops.pack(self._values(200, inputs), self._values(200))
@@ -85,9 +102,9 @@ class _Trials:
         yield "rms_norm with a residual", ops.rms_norm(x, gains, eps, self._activations(3, hidden))
         yield "rms_norm's residual", x
         gates = self._activations(3, 2 * inner)
-        yield "gated_activation", ops.gated_activation(gates, config.hidden_act)
+        yield "gated_activation", ops.gated_activation(gates, self._uses.activation)
         yield "scale", ops.scale(self._activations(3, hidden), 0.3)
-        if config.head_norms:
+        if self._uses.head_norms:
             normed, dim = config.num_attention_heads + config.num_key_value_heads, config.head_dim
             qkv = self._activations(3, (normed + config.num_key_value_heads) * dim)
             yield "norm_heads", ops.norm_heads(qkv, self._floats(normed, dim), eps)
@@ -98,7 +115,7 @@ class _Trials:
             ops.pack_experts(self._values(count, *shape) / 16)
             for shape in [(2 * _EXPERT_WIDTH, hidden), (hidden, _EXPERT_WIDTH)]
         )
-        activation = self._config.hidden_act
+        activation = self._uses.activation
         experts = Experts(gate_up, down, config.per_token, config.renormalize, activation)
         for rows in 3, 40 * count // config.per_token:  # a token or none for each expert, and many
             # Ranks, so that no two scores tie where the choice is made.
@@ -127,6 +144,8 @@ class _Trials:
             yield f"rotary in {name}", queries
             yield f"attention in {name}", ops.attention(queries, kv, batch, scale)
             yield f"a window in {name}", ops.attention(queries, kv, batch, scale, _WINDOW)
+            if self._uses.softcap:  # low enough for these scores to reach
+                yield f"a soft cap in {name}", ops.attention(queries, kv, batch, scale, None, 1.5)
         sources = torch.arange(blocks, device=self._device)
         ops.copy_blocks(pool, sources, sources + blocks)
         yield "copy_blocks", ops.attention(queries, kv[blocks:], batch, scale)

@@ -8,8 +8,10 @@ from torch import Tensor
 from ..checkpoint.rope import LinearRope, Llama3Rope, Rope, YarnRope
 
 
-def rotary_table(rope: Rope, head_dim: int, positions: int) -> Tensor:
-    """[position, head_dim] in float32: the cosines, then the sines."""
+def rotary_table(rope: Rope | None, head_dim: int, positions: int) -> Tensor:
+    """[position, head_dim] in float32: the cosines, then the sines. None turns nothing."""
+    if rope is None:
+        return torch.tensor([1.0, 0.0]).repeat_interleave(head_dim // 2).repeat(positions, 1)
     frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     if isinstance(rope, LinearRope):
         frequencies /= rope.factor

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 from torch import Tensor
 
-from ..checkpoint.config import ModelConfig
+from ..checkpoint.config import ModelShape
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Shard:
         span = self.span(count)
         return range(span.start, max(span.stop, span.start + 1))
 
-    def own_heads(self, config: ModelConfig) -> ModelConfig:
+    def own_heads(self, config: ModelShape) -> ModelShape:
         return replace(
             config,
             num_attention_heads=len(self.heads(config.num_attention_heads)),
@@ -36,6 +36,9 @@ class Shard:
         """Of the values that the ranks have."""
         return value
 
+    def agree(self, token_ids: Tensor) -> None:
+        """Every rank samples, so that all make the same calls. Only the first's tokens count."""
+
     def embed(self, look_up: Callable[[Tensor], Tensor], token_ids: Tensor, vocab: int) -> Tensor:
         """`look_up` takes indices into this rank's span of the vocabulary."""
         return look_up(token_ids)
@@ -43,6 +46,6 @@ class Shard:
     def sum(self, partial: Tensor) -> Tensor:
         return partial
 
-    def join(self, logits: Tensor, vocab: int) -> Tensor:
-        """Whole rows, from each rank's span of the vocabulary."""
-        return logits
+    def join(self, own: Tensor, width: int) -> Tensor:
+        """Whole rows, from each rank's span of their `width`."""
+        return own

@@ -100,7 +100,7 @@ def digest_of(folder: Path) -> str:
     """What `StoredWeights.finish` gives once all are taken, whatever their shapes and types."""
     return _joined(
         [
-            (_renamed(name), _sampled_digest(file.read(name)))
+            (renamed(name), _sampled_digest(file.read(name)))
             for file in _open_files(folder)
             for name in file.names
             if not _NOT_NEEDED.search(name)
@@ -117,9 +117,9 @@ class StoredWeights:
         self._digests: list[tuple[str, bytes]] = []
         for file in _open_files(place):
             self._untaken |= {
-                _renamed(n): (file, n) for n in file.names if not _NOT_NEEDED.search(n)
+                renamed(n): (file, n) for n in file.names if not _NOT_NEEDED.search(n)
             }
-            self._aliases |= {_renamed(n): (file, n) for n in file.aliases}
+            self._aliases |= {renamed(n): (file, n) for n in file.aliases}
 
     def has(self, name: str) -> bool:
         return name in self._untaken
@@ -141,7 +141,7 @@ class StoredWeights:
             raise StartupError(
                 f"{file.path}: tensor {name} is {tensor.dtype}; quantised weights are not supported"
             )
-        self._digests.append((_renamed(name), _sampled_digest(tensor)))
+        self._digests.append((renamed(name), _sampled_digest(tensor)))
         return tensor
 
     def finish(self) -> str:
@@ -161,7 +161,8 @@ def _joined(named_digests: list[tuple[str, bytes]]) -> str:
     return sha256(b"".join(digest for _, digest in sorted(named_digests))).hexdigest()
 
 
-def _renamed(name: str) -> str:
+def renamed(name: str) -> str:
+    """From a tensor's or a module's name in a file to ours."""
     for pattern, replacement in _RENAMES.items():
         name = re.sub(pattern, replacement, name)
     return name

@@ -1,108 +1,77 @@
-"""The decoder, driven by the checkpoint's config, over a flat axis of tokens."""
+"""What the tuned lineages share: an embedding, a stack of blocks, a norm and a head."""
 
-from collections.abc import Callable, Iterator
+from abc import abstractmethod
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from ..checkpoint.config import ModelConfig
-from ..kernels.backend import Backend, Batch
-from ..layers.loader import Layer, Loader, Mixture, Mlp, Projection
+from ..checkpoint.rope import Rope
+from ..kernels.backend import Batch
+from ..layers.linear import ALL, Part, Pass, Project
+from ..layers.loader import Loader, Target
+from ..layers.norms import RmsNorm
 from ..layers.rotary import rotary_table
-from ..layers.sharding import Shard
 from ..layers.weights import Weights
+from .model import Model
 
-Project = Callable[[Tensor, Projection], Tensor]
+
+class Block(Protocol):
+    def __call__(self, residual: Tensor, update: Tensor | None, kv: Tensor, step: Pass) -> Tensor:
+        """Takes and returns an update that is still to be added: the next norm does that too."""
 
 
-class Model:
-    def __init__(
-        self,
-        config: ModelConfig,
-        weights: Weights,
-        backend: Backend[Any],
-        dtype: torch.dtype,
-        max_model_len: int,
-        shard: Shard | None = None,
-    ) -> None:
-        self.config, self.backend, self.dtype = config, backend, dtype
-        self.shard = shard or Shard()
-        loader = Loader(config, weights, backend, dtype, self.shard)
-        self._embedding = self._head = loader.vocabulary("model.embed_tokens")
-        self._layers = [loader.layer(index) for index in range(config.num_hidden_layers)]
-        self._norm = loader.norm("model.norm") / config.logits_scaling
+class Decoder(Model):
+    """Over a flat axis of tokens."""
+
+    @classmethod
+    def configure(cls, config: Any) -> ModelConfig:
+        """From transformers' config, for a family that `checkpoint.families` does not read.
+
+        A `ValueError` leaves the checkpoint to the general tier.
+        """
+        raise NotImplementedError
+
+    @abstractmethod
+    def block(self, loader: Loader, index: int) -> Block: ...
+
+    def __init__(self, config: ModelConfig, weights: Weights, target: Target) -> None:
+        super().__init__(config, target)
+        self.config, self._max_model_len = config, target.max_model_len
+        self._tables: dict[Rope | None, Tensor] = {}
+        loader, vocab = Loader(weights, target), config.vocab_size
+        rows = partial(Part, outputs=vocab, inputs=config.hidden_size, rows=self.shard.span(vocab))
+        self._embedding = loader.fixed_projection(rows("model.embed_tokens", columns=ALL))
+        self._blocks = [self.block(loader, index) for index in range(config.num_hidden_layers)]
+        self._norm = RmsNorm(loader, config, "model.norm")
+        self._norm.weight /= config.logits_scaling
+        self._head = self._embedding
         if weights.has("lm_head.weight") or not config.tie_word_embeddings:
-            self._head = loader.vocabulary("lm_head")
+            self._head = loader.fixed_projection(rows("lm_head", columns=ALL))
+        self.projections = loader.adaptable
         self.weights_digest, self.weight_bytes = weights.finish(), loader.loaded_bytes
-        self._cos_sin = {
-            rope: rotary_table(rope, config.head_dim, max_model_len).to(backend.device)
-            for rope in (config.rope_parameters, config.windowed_rope)
-            if rope
-        }
 
-    def kv_shape(self, num_blocks: int, block_size: int) -> tuple[int, ...]:
-        """[block, kv_head, layer, k|v, token, dim], so that a block is one range of memory."""
-        c = self.config
-        heads = len(self.shard.heads(c.num_key_value_heads))
-        return num_blocks, heads, c.num_hidden_layers, 2, block_size, c.head_dim
-
-    def projections(self) -> Iterator[Projection]:
-        """Those that `forward` hands to its `project`."""
-        for layer in self._layers:
-            yield from (layer.qkv, layer.attention_out)
-            if isinstance(layer.mlp, Mlp):
-                yield from (layer.mlp.gate_up, layer.mlp.down)
-
-    def project(self, x: Tensor, projection: Projection) -> Tensor:
-        return self.backend.linear(x, projection.matrix)
+    def cos_sin(self, rope: Rope | None) -> Tensor:
+        """One table for all the layers that rotate alike."""
+        if rope not in self._tables:
+            table = rotary_table(rope, self.config.head_dim, self._max_model_len)
+            self._tables[rope] = table.to(self.backend.device)
+        return self._tables[rope]
 
     def forward(self, batch: Batch, pool: Tensor, project: Project | None = None) -> Tensor:
-        """Store the batch's KV in `pool`, and return its last hidden states, [token, hidden]."""
-        ops, eps, project = self.backend, self.config.rms_norm_eps, project or self.project
-        residual, update = self._embed(batch.token_ids), None
-        for layer, kv in zip(self._layers, pool.unbind(2), strict=True):
-            x = ops.rms_norm(residual, layer.attention_norm, eps, add=update)
-            x = self._attend(x, layer, kv, batch, project)
-            update = self._as_update(x, layer.attention_out_norm)
-            x = ops.rms_norm(residual, layer.mlp_norm, eps, add=update)
-            update = self._as_update(self._mlp(x, layer.mlp, project), layer.mlp_out_norm)
-        return ops.rms_norm(residual, self._norm, eps, add=update)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.shard.join(self.project(hidden, self._head), self.config.vocab_size).float()
-
-    def _embed(self, token_ids: Tensor) -> Tensor:
+        step, c = Pass(self.backend, batch, project or self.project), self.config
         look_up = partial(self.backend.embed, self._embedding.matrix)
-        x = self.shard.embed(look_up, token_ids, self.config.vocab_size)
-        return self._scaled(x, self.config.embedding_multiplier)
+        embedded = self.shard.embed(look_up, batch.token_ids, c.vocab_size)
+        residual, update = scaled(embedded, c.embedding_multiplier, step), None
+        for block, kv in zip(self._blocks, pool.unbind(2), strict=True):
+            update = block(residual, update, kv, step)
+        return self._norm(residual, step, add=update)
 
-    def _attend(
-        self, x: Tensor, layer: Layer, kv: Tensor, batch: Batch, project: Project
-    ) -> Tensor:
-        ops, c = self.backend, self.config
-        qkv = project(x, layer.qkv)
-        if layer.head_norms is not None:
-            qkv = ops.norm_heads(qkv, layer.head_norms, c.rms_norm_eps)
-        rope = c.windowed_rope if layer.window and c.windowed_rope else c.rope_parameters
-        queries = ops.rotate_and_store(qkv, self._cos_sin[rope], kv, batch)
-        scale = c.attention_multiplier or c.head_dim**-0.5
-        return project(ops.attention(queries, kv, batch, scale, layer.window), layer.attention_out)
+    def logits(self, hidden: Tensor, project: Project | None = None) -> Tensor:
+        own = (project or self.project)(hidden, self._head)
+        return self.shard.join(own, self.config.vocab_size).float()
 
-    def _mlp(self, x: Tensor, mlp: Mlp | Mixture, project: Project) -> Tensor:
-        ops = self.backend
-        if isinstance(mlp, Mixture):
-            return ops.mix_experts(x, self.project(x, mlp.router), mlp.experts)
-        gated = ops.gated_activation(project(x, mlp.gate_up), self.config.hidden_act)
-        return project(gated, mlp.down)
 
-    def _as_update(self, output: Tensor, norm: Tensor | None) -> Tensor:
-        """What attention's or an MLP's output adds to the residual."""
-        update = self.shard.sum(output)
-        if norm is not None:
-            update = self.backend.rms_norm(update, norm, self.config.rms_norm_eps)
-        return self._scaled(update, self.config.residual_multiplier)
-
-    def _scaled(self, x: Tensor, factor: float) -> Tensor:
-        return x if factor == 1 else self.backend.scale(x, factor)
+def scaled(x: Tensor, factor: float, step: Pass) -> Tensor:
+    return x if factor == 1 else step.ops.scale(x, factor)

@@ -81,6 +81,7 @@ class Node:
             max_num_seqs=engine.limits.max_num_seqs,
             max_queued=settings.max_queued,
             kernels=engine.kernels,
+            tier=engine.tier,
             adapters=engine.adapters,
             transports=[transport.name for transport in self.transports],
             features=list(FEATURES),

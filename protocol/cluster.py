@@ -51,6 +51,7 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     transports: list[str] = []
     adapters: dict[str, str] = {}  # digests, by name
     features: list[str] = []
+    tier: str = "tuned"  # or general
 
 
 class Rates(Struct, frozen=True):

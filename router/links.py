@@ -166,7 +166,8 @@ class NodeLinks:
                 listener.on_lost(loss)
 
     def _join(self, view: NodeView, connection: Connection) -> Link:
-        log.info("%s joined: role %s, %s kernels", view.url, view.info.role, view.info.kernels)
+        about = view.info.role, view.info.tier, view.info.kernels
+        log.info("%s joined: role %s, %s tier, %s kernels", view.url, *about)
         for other in {node.fingerprint: node for node in self.links}.values():
             if differences := view.info.fingerprint.differences(other.info.fingerprint):
                 log.warning("%s is never paired with %s: %s", view.url, other.url, differences)

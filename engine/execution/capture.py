@@ -8,7 +8,7 @@ import torch
 from ...common.errors import StartupError
 from ...kernels.backend import Forward
 from ...kernels.selfcheck import compare
-from ...models.decoder import Model
+from ...models.model import Model
 from ...scheduling.settings import SchedulerSettings
 from ...scheduling.step import Chunk, Step
 from .inputs import InputBuffers
@@ -25,7 +25,7 @@ def checked_capture(
     try:
         captured = model.backend.capture(eager, inputs.largest)
         if captured is not eager:
-            for step in _trial_steps(limits, model.config.vocab_size):
+            for step in _trial_steps(limits, model.shape.vocab_size):
                 replayed = captured(inputs.load(step)).clone()
                 compare("a replayed step", replayed, eager(inputs.load(step)), tolerance)
     except torch.OutOfMemoryError:

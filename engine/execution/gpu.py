@@ -11,7 +11,7 @@ import torch
 
 from ...common.errors import StartupError
 from ...kernels.device import bind_thread
-from ...models.decoder import Model
+from ...models.model import Model
 from ...protocol.generation import Sampling
 from ...scheduling.settings import SchedulerSettings
 from ...scheduling.step import Chunk, SampleRequest, Step

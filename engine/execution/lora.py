@@ -10,9 +10,9 @@ from torch import Tensor
 from ...checkpoint.adapter import Adapter
 from ...common.errors import StartupError
 from ...kernels.device import upload
-from ...layers.loader import Projection
+from ...layers.linear import Project, Projection
 from ...layers.weights import StoredWeights
-from ...models.decoder import Model, Project
+from ...models.model import Model
 from ...scheduling.step import Step
 
 
@@ -56,7 +56,7 @@ class Adapters:
 
     def _load(self, adapter: Adapter) -> dict[Projection, _Term]:
         weights, terms = StoredWeights(adapter.weights), {}
-        for projection in self._model.projections():
+        for projection in self._model.projections:
             if any(weights.has(f"{part.name}.lora_A.weight") for part in projection.parts):
                 terms[projection] = self._term(projection, adapter, weights)
         weights.finish()

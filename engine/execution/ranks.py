@@ -26,9 +26,11 @@ class RankShard(Shard):
         distributed.all_reduce(least, distributed.ReduceOp.MIN)
         return int(least)
 
-    def embed(self, look_up: Callable[[Tensor], Tensor], token_ids: Tensor, vocab: int) -> Tensor:
-        # Every rank samples, so that all make the same calls, but only the first's tokens count.
+    def agree(self, token_ids: Tensor) -> None:
         distributed.broadcast(token_ids, 0)
+
+    def embed(self, look_up: Callable[[Tensor], Tensor], token_ids: Tensor, vocab: int) -> Tensor:
+        self.agree(token_ids)
         span = self.span(vocab)
         own = token_ids.clamp(span.start, span.stop - 1)
         return self.sum(look_up(own - span.start) * (own == token_ids)[:, None])
@@ -37,11 +39,11 @@ class RankShard(Shard):
         distributed.all_reduce(partial)
         return partial
 
-    def join(self, logits: Tensor, vocab: int) -> Tensor:
-        padded = functional.pad(logits, (0, -(-vocab // self.size) - logits.shape[1]))
+    def join(self, own: Tensor, width: int) -> Tensor:
+        padded = functional.pad(own, (0, -(-width // self.size) - own.shape[1]))
         parts = [torch.empty_like(padded) for _ in range(self.size)]
         distributed.all_gather(parts, padded)
-        spans = [Shard(rank, self.size).span(vocab) for rank in range(self.size)]
+        spans = [Shard(rank, self.size).span(width) for rank in range(self.size)]
         return torch.cat([p[:, : s.stop - s.start] for p, s in zip(parts, spans, strict=True)], 1)
 
 

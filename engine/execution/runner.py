@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...kernels.backend import Batch
 from ...kernels.device import Mark, SideStream, bind_thread, upload
-from ...models.decoder import Model
+from ...models.model import Model
 from ...scheduling.settings import SchedulerSettings
 from ...scheduling.step import PENDING, Result, SampleRequest, Step
 from ..proposers.verify import draws_after_drafts, one_token_a_chunk, up_to_first_wrong_draft
@@ -55,7 +55,7 @@ class Runner:
         self._device = device = self._backend.device
         self._inputs = InputBuffers(settings, device)
         self._adapters, self._max_rows = adapters or Adapters(model), settings.max_num_seqs
-        capture &= model.shard.can_replay
+        capture &= model.can_capture and model.shard.can_replay
         eager = partial(model.forward, pool=pool)
         captured = checked_capture(model, eager, self._inputs, settings) if capture else eager
         self._forward, self.capture_failed = captured or eager, captured is None

@@ -161,7 +161,13 @@ class CpuBackend(Backend[PackedMatrix]):
         )
 
     def attention(
-        self, queries: Tensor, kv: Tensor, batch: Batch, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
     ) -> Tensor:
         rows, kv_heads, dim = queries.shape[0], kv.shape[1], kv.shape[-1]
         heads = queries.shape[1] // (kv_heads * dim) * kv_heads
@@ -179,6 +185,7 @@ class CpuBackend(Backend[PackedMatrix]):
             blocks,
             float(scale),
             window,
+            float(softcap or 0),
             *_kv_layer(kv),
             sequences=sequences,
         )

@@ -22,6 +22,14 @@ _NO_WINDOW = 2**30
 _BATCH_TENSORS = ["query_starts", "context_lens", "table_starts", "block_table"]
 
 
+class Scoring(NamedTuple):
+    """As in `Backend.attention`."""
+
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
 class Tiles(NamedTuple):
     rows: int
     keys: int
@@ -34,8 +42,7 @@ def decode_attention(
     queries: Tensor,
     kv: Tensor,
     batch: Batch,
-    scale: float,
-    window: int | None,
+    scoring: Scoring,
     processors: int,
 ) -> None:
     """Fill the rows of `out` whose sequences have one new token.
@@ -51,7 +58,7 @@ def decode_attention(
     partial = queries.new_empty((sequences, heads, splits, dim), dtype=torch.float32)
     log_sums = queries.new_empty((sequences, heads, splits), dtype=torch.float32)
     tiles = _decode_tiles(heads // kv_heads, padded(dim) * kv.element_size())
-    arguments = _arguments(queries, kv, batch, scale, window, tiles)
+    arguments = _arguments(queries, kv, batch, scoring, tiles)
     _decode[(kv_heads, sequences, splits)](partial, log_sums, min_span, **arguments)
     _merge[(heads, sequences)](
         out,
@@ -71,15 +78,14 @@ def prefill_attention(
     queries: Tensor,
     kv: Tensor,
     batch: Batch,
-    scale: float,
-    window: int | None,
+    scoring: Scoring,
     shared_bytes: int,
 ) -> None:
     """Fill the rows of `out` whose sequences have several new tokens."""
     sequences, kv_heads, dim = len(batch.context_lens), kv.shape[1], kv.shape[-1]
     tiles = _prefill_tiles(padded(dim), kv.element_size(), shared_bytes)
     rows = queries.numel() // (kv_heads * dim)
-    arguments = _arguments(queries, kv, batch, scale, window, tiles)
+    arguments = _arguments(queries, kv, batch, scoring, tiles)
     _prefill[(kv_heads, rows // tiles.rows + sequences)](out, sequences, **arguments)
 
 
@@ -104,7 +110,7 @@ def _prefill_tiles(dim: int, value_bytes: int, shared_bytes: int) -> Tiles:
 
 
 def _arguments(
-    queries: Tensor, kv: Tensor, batch: Batch, scale: float, window: int | None, tiles: Tiles
+    queries: Tensor, kv: Tensor, batch: Batch, scoring: Scoring, tiles: Tiles
 ) -> dict[str, Any]:
     _, kv_heads, _, block_size, dim = kv.shape
     return {
@@ -113,8 +119,10 @@ def _arguments(
         **{name: getattr(batch, name) for name in _BATCH_TENSORS},
         "block_stride": kv.stride(0),
         "head_stride": kv.stride(1),
-        "scale": scale * math.log2(math.e),  # the kernels exponentiate in base two
-        "window": min(window or _NO_WINDOW, _NO_WINDOW),
+        "scale": scoring.scale * math.log2(math.e),  # the kernels exponentiate in base two
+        "window": min(scoring.window or _NO_WINDOW, _NO_WINDOW),
+        "softcap": (scoring.softcap or 0.0) * math.log2(math.e),
+        "CAPPED": bool(scoring.softcap),
         "GROUP": queries.shape[1] // (kv_heads * dim),
         "BLOCK_SIZE": block_size,
         "DIM": dim,
@@ -139,6 +147,8 @@ def _attend(
     block_stride,
     scale,
     window,
+    softcap,
+    CAPPED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
@@ -161,6 +171,8 @@ def _attend(
         k = tl.load(pointers, mask=stored, other=0.0)
         v = tl.load(pointers + BLOCK_SIZE * DIM, mask=stored, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if CAPPED:  # tanh, from a sigmoid
+            scores = (2 * tl.sigmoid(scores * (2 * scale / softcap)) - 1) * (softcap / scale)
         if (start + KEYS - 1 > lowest) | (highest - start >= window):
             distance = positions[:, None] - keys
             scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
@@ -189,6 +201,8 @@ def _decode(
     head_stride,
     scale,
     window,
+    softcap,
+    CAPPED: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     DIM: tl.constexpr,
@@ -228,6 +242,8 @@ def _decode(
         block_stride,
         scale,
         window,
+        softcap,
+        CAPPED,
         BLOCK_SIZE,
         DIM,
         KEYS,
@@ -284,6 +300,8 @@ def _prefill(
     head_stride,
     scale,
     window,
+    softcap,
+    CAPPED: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     DIM: tl.constexpr,
@@ -327,6 +345,8 @@ def _prefill(
         block_stride,
         scale,
         window,
+        softcap,
+        CAPPED,
         BLOCK_SIZE,
         DIM,
         KEYS,

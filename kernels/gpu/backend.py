@@ -10,6 +10,7 @@ from ...common.errors import StartupError
 from ..backend import Activation, Batch, Experts, Forward, SamplingBatch
 from ..reference import PlainMatrix, ReferenceBackend
 from . import attention, rowwise, sampling
+from .attention import Scoring
 from .experts import mix_experts
 from .graphs import BucketedSteps, CudaRecorder
 
@@ -46,25 +47,29 @@ class TritonBackend(ReferenceBackend):
         return rowwise.rotate_and_store(qkv, cos_sin, kv, batch)
 
     def attention(
-        self, queries: Tensor, kv: Tensor, batch: Batch, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
     ) -> Tensor:
+        scoring = Scoring(scale, window, softcap)
         if batch.max_query_len > 1:
-            out = self._prefill(queries, kv, batch, scale, window)
+            out = self._prefill(queries, kv, batch, scoring)
         else:
             out = torch.empty_like(queries)
         # A lone prompt, or any batch of equal chunks, has no row for the decode kernel.
         equal = len(queries) == len(batch.context_lens) * batch.max_query_len
         if batch.max_query_len == 1 or not equal:
-            processors = self._chip.processors
-            attention.decode_attention(out, queries, kv, batch, scale, window, processors)
+            attention.decode_attention(out, queries, kv, batch, scoring, self._chip.processors)
         return out
 
-    def _prefill(
-        self, queries: Tensor, kv: Tensor, batch: Batch, scale: float, window: int | None
-    ) -> Tensor:
+    def _prefill(self, queries: Tensor, kv: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
         """Attention whose rows are undefined for sequences with one new token."""
         out = torch.empty_like(queries)
-        attention.prefill_attention(out, queries, kv, batch, scale, window, self._chip.shared_bytes)
+        attention.prefill_attention(out, queries, kv, batch, scoring, self._chip.shared_bytes)
         return out
 
     def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from ...common.errors import StartupError
 from ..backend import Batch
-from .attention import padded
+from .attention import Scoring, padded
 from .backend import Chip, TritonBackend
 
 log = logging.getLogger(__name__)
@@ -78,17 +78,16 @@ class FlashBackend(TritonBackend):
         self._scratch = torch.zeros(scratch_bytes, dtype=torch.uint8, device=device)
         self._planned: tuple[Batch, Tensor] | None = None
 
-    def _prefill(
-        self, queries: Tensor, kv: Tensor, batch: Batch, scale: float, window: int | None
-    ) -> Tensor:
+    def _prefill(self, queries: Tensor, kv: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
         _, kv_heads, _, block_size, dim = kv.shape
         sequences = len(batch.context_lens)
         contexts = batch.prefill_context_tokens  # unknown in a step that is being recorded
         rows = sequences + (contexts or 0)
         size = rows * 2 * kv_heads * dim * kv.element_size()
         supported = contexts and kv.element_size() == 2 and dim % 8 == 0 and dim <= 256
-        if not supported or batch.max_query_len < MIN_QUERY_TOKENS or size > len(self._scratch):
-            return super()._prefill(queries, kv, batch, scale, window)
+        repays = batch.max_query_len >= MIN_QUERY_TOKENS and size <= len(self._scratch)
+        if not supported or not repays or scoring.softcap:  # some builds leave soft caps out
+            return super()._prefill(queries, kv, batch, scoring)
 
         keys, values = self._scratch[:size].view(kv.dtype).view(2, rows, kv_heads, dim)
         key_starts = self._key_starts(batch)
@@ -107,7 +106,7 @@ class FlashBackend(TritonBackend):
             PADDED_DIM=padded(dim),
             TILE=_GATHERED_PER_PROGRAM,
         )
-        unbounded = self._flash.unbounded
+        unbounded, window = self._flash.unbounded, scoring.window
         # The versions order their arguments differently, but name them alike.
         result = self._flash.function(
             queries.unflatten(1, (-1, dim)),
@@ -117,7 +116,7 @@ class FlashBackend(TritonBackend):
             cu_seqlens_k=key_starts,
             max_seqlen_q=batch.max_query_len,
             max_seqlen_k=batch.max_context_len,
-            softmax_scale=scale,
+            softmax_scale=scoring.scale,
             causal=True,
             window_size=(window - 1, 0) if window else (unbounded, unbounded),
         )

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from batonkv.checkpoint.checkpoint import Checkpoint
+from batonkv.checkpoint.reading import ConfigOptions
 from batonkv.common.errors import StartupError
 from batonkv.layers.weights import digest_of, stored_names
 from support.families import edited_copy, save_family
@@ -23,9 +24,9 @@ def assert_serves(folder, like):
     assert_same_logits(like, PROMPT, generate(small_engine(folder), scored_request(PROMPT, 2)))
 
 
-def assert_refused(folder, named):
+def assert_refused(folder, named, options=None):
     with pytest.raises(StartupError, match=named) as error:
-        small_engine(folder)
+        small_engine(folder, options=options)
     assert "\n" not in str(error.value)
 
 
@@ -52,15 +53,14 @@ def test_old_and_new_spellings_give_the_same_logits(tmp_path):
     [
         ({"architectures": ["Phi3ForCausalLM"]}, "Phi3ForCausalLM"),
         ({"architectures": None}, "none named"),
+        ({"architectures": ["NoSuchForCausalLM"]}, "no architecture NoSuchForCausalLM"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_parameters": {"mrope_section": [2, 3, 3]}}, "mrope_section"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
-        ({"hidden_act": "relu2"}, "relu2"),
         ({"sliding_window": 16}, "sliding_window"),
         ({"residual_multiplier": 0.5}, "residual_multiplier"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
@@ -76,6 +76,19 @@ def test_old_and_new_spellings_give_the_same_logits(tmp_path):
 )
 def test_a_config_that_would_give_wrong_logits_is_refused(tiny_model, tmp_path, changes, named):
     assert_refused(edited_copy(tiny_model, tmp_path, **changes), named)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"hidden_act": "relu2"}, "relu2"),
+    ],
+)
+def test_maths_that_is_not_tuned_falls_to_the_general_tier(tiny_model, tmp_path, changes, named):
+    folder = edited_copy(tiny_model, tmp_path, **changes)
+    assert_serves(folder, like=folder)
+    assert_refused(folder, named, ConfigOptions("batonkv"))
 
 
 @pytest.mark.parametrize(

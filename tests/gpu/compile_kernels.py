@@ -56,6 +56,8 @@ def launch_attention(backend, dtype, heads, kv_heads, dim, sequences, query, con
     qkv = torch.empty(tokens, (heads + 2 * kv_heads) * dim, dtype=dtype)
     queries = backend.rotate_and_store(qkv, torch.empty(context, dim), kv, batch)
     backend.attention(queries, kv, batch, dim**-0.5, window)
+    if dim == 256:  # as in the families that cap their scores
+        backend.attention(queries, kv, batch, dim**-0.5, window, softcap=float(context))
 
 
 def launch_others(backend, dtype, rows):

@@ -45,7 +45,7 @@ def test_every_kernel_fits_in_registers_and_shared_memory(reports, capability):
 def test_attention_prefetches_its_keys_and_uses_the_tensor_cores(reports, capability):
     instruction = {"_decode": "mma", "_prefill": "wgmma" if capability == 90 else "mma"}
     kernels = [k for k in reports[capability]["kernels"] if k["kernel"] in instruction]
-    assert len(kernels) == 2 * len(SHAPES[capability])
+    assert len(kernels) == 2 * (len(SHAPES[capability]) + 1)  # heads of 256 also with a soft cap
     for kernel in kernels:
         assert kernel["prefetches"] and kernel["tensor_cores"] == instruction[kernel["kernel"]]
 

@@ -5,13 +5,11 @@ from functools import partial
 import pytest
 import torch
 
-from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.kernels.gpu.graphs import BucketedSteps, buckets
 from batonkv.kernels.scattered import scattered_batch
-from batonkv.layers.weights import StoredWeights
-from batonkv.models.decoder import Model
 from support.batches import blank_batch, staged
 from support.devices import DEVICE, ON_GPU, REFERENCE, random_tensor
+from support.nodes import built_model
 
 
 @pytest.mark.parametrize("max_sequences", [1, 2, 3, 16, 100, 256, 4096])
@@ -53,8 +51,7 @@ def test_small_steps_are_replayed_from_the_next_bucket_up():
 
 def test_padding_rows_change_neither_the_pool_nor_the_real_rows(tiny_model, backend):
     ops = backend if ON_GPU else REFERENCE  # the interpreter would take ten times as long
-    config = Checkpoint.open(tiny_model).config
-    model = Model(config, StoredWeights(tiny_model), ops, torch.float32, 64)
+    model = built_model(tiny_model, ops, torch.float32, 64)
     ours, theirs = (random_tensor(*model.kv_shape(24, 16)) for _ in range(2))
     largest = blank_batch(64, 8, 32, 64, DEVICE)
     captured = backend.capture(partial(model.forward, pool=ours), largest)

@@ -11,7 +11,7 @@ from batonkv.checkpoint.config import ExpertsConfig
 from batonkv.kernels import choice
 from batonkv.kernels.cpu.library import runnable_libraries
 from batonkv.kernels.reference import ReferenceBackend
-from batonkv.kernels.selfcheck import MismatchError, check_kernels
+from batonkv.kernels.selfcheck import KernelUses, MismatchError, check_kernels
 from support.devices import DEVICE, ON_GPU
 
 CPU = torch.device("cpu")
@@ -19,20 +19,19 @@ RIGHT = ReferenceBackend(CPU)
 
 
 @pytest.fixture(scope="module")
-def config(tiny_model):
+def uses(tiny_model):
     """One that needs every kernel."""
     experts = ExpertsConfig(
         count=6, per_token=2, intermediate_size=48, renormalize=True, layers=(0,)
     )
-    return msgspec.structs.replace(
-        Checkpoint.open(tiny_model).config, head_norms=True, experts=experts
-    )
+    shape = Checkpoint.open(tiny_model).config
+    return KernelUses(shape, head_norms=True, experts=experts, softcap=True)
 
 
 @pytest.mark.parametrize("name", sorted(set(runnable_libraries()) - {"portable"}))
-def test_the_check_reaches_compressed_weights_and_their_outliers(config, name, monkeypatch):
+def test_the_check_reaches_compressed_weights_and_their_outliers(uses, name, monkeypatch):
     backend = choice.choose_backend(f"cpu-{name}", CPU, 1)
-    check_kernels(backend, config, torch.bfloat16, 16)
+    check_kernels(backend, uses, torch.bfloat16, 16)
     pack = backend.pack
 
     def lose_the_outliers(*tensors):
@@ -43,7 +42,7 @@ def test_the_check_reaches_compressed_weights_and_their_outliers(config, name, m
 
     monkeypatch.setattr(backend, "pack", lose_the_outliers)
     with pytest.raises(MismatchError, match="linear with an outlier"):
-        check_kernels(backend, config, torch.bfloat16, 16)
+        check_kernels(backend, uses, torch.bfloat16, 16)
 
 
 def lose_the_last_key(queries, kv, batch, *rest):
@@ -67,6 +66,7 @@ FAULTS = [
     ("attention", lose_the_last_key, "attention in decode"),
     ("attention", read_unused_slots, "nan"),
     ("attention", lambda *arguments: RIGHT.attention(*arguments[:4]), "window"),
+    ("attention", lambda *arguments: RIGHT.attention(*arguments[:5]), "soft cap"),
     ("scale", lambda x, factor: x, "scale"),
     ("norm_heads", lambda x, weight, eps: RIGHT.norm_heads(x, weight[:-1], eps), "norm_heads"),
     ("mix_experts", lambda x, s, e: RIGHT.mix_experts(x, s, replace(e, per_token=1)), "experts"),
@@ -76,26 +76,26 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("kernel", "fault", "message"), FAULTS)
-def test_a_wrong_kernel_is_named_even_in_the_coarsest_dtype(config, kernel, fault, message):
+def test_a_wrong_kernel_is_named_even_in_the_coarsest_dtype(uses, kernel, fault, message):
     broken = ReferenceBackend(CPU)
     setattr(broken, kernel, fault)
     with pytest.raises(MismatchError, match=message):
-        check_kernels(broken, config, torch.bfloat16, 16)
+        check_kernels(broken, uses, torch.bfloat16, 16)
 
 
 @pytest.mark.parametrize("block_size", [1, 16, 256])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_the_host_kernels_pass_whatever_their_layout(config, dtype, block_size):
-    check = partial(check_kernels, config=config, dtype=dtype, block_size=block_size)
+def test_the_host_kernels_pass_whatever_their_layout(uses, dtype, block_size):
+    check = partial(check_kernels, uses=uses, dtype=dtype, block_size=block_size)
     assert choice.checked_backend("auto", CPU, 1, check)[1] == []
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the engine's tests run the check in the interpreter")
-def test_the_gpu_kernels_pass_at_the_shapes_of_a_large_model(config):
+def test_the_gpu_kernels_pass_at_the_shapes_of_a_large_model(uses):
     sizes = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672}
     heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
-    large = msgspec.structs.replace(config, **sizes, **heads)
-    check = partial(check_kernels, config=large, dtype=torch.bfloat16, block_size=16)
+    large = replace(uses, shape=msgspec.structs.replace(uses.shape, **sizes, **heads))
+    check = partial(check_kernels, uses=large, dtype=torch.bfloat16, block_size=16)
     backend, failed = choice.checked_backend("auto", DEVICE, 4, check)
     assert backend.name != "reference" and failed == []
 

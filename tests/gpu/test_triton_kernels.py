@@ -43,6 +43,12 @@ def test_attention_keeps_to_its_window(backend, window):
     assert_attention(backend, [(260, 150), (300, 1), (9, 1)], torch.float16, 2, 1, window=window)
 
 
+@pytest.mark.parametrize("softcap", [1.5, 50.0])
+def test_attention_caps_its_scores(backend, softcap):
+    lengths = [(90, 50), (200, 1), (9, 1)]
+    assert_attention(backend, lengths, torch.float16, 2, 1, window=70, softcap=softcap)
+
+
 @pytest.mark.parametrize("block_size", [1, 24, 256])
 def test_attention_with_other_block_sizes(backend, block_size):
     assert_attention(backend, MIXED, torch.float16, 2, 1, block_size=block_size)

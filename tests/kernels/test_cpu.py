@@ -17,11 +17,10 @@ from batonkv.kernels.backend import SamplingBatch
 from batonkv.kernels.cpu.backend import CpuBackend
 from batonkv.kernels.cpu.library import INSTRUCTION_SETS, runnable_libraries
 from batonkv.kernels.reference import ReferenceBackend
-from batonkv.kernels.selfcheck import check_kernels
-from batonkv.layers.weights import StoredWeights
-from batonkv.models.decoder import Model
+from batonkv.kernels.selfcheck import KernelUses, check_kernels
 from support.batches import blank_batch, scattered_batch, scattered_kv, staged
 from support.models import save_tiny_model
+from support.nodes import built_model
 
 REFERENCE = ReferenceBackend(torch.device("cpu"))
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -221,6 +220,19 @@ def test_attention(backend, dtype, block_size, kv_heads, group, dim, window):
         )
 
 
+@pytest.mark.parametrize("softcap", [0.5, 3.0, 50.0])
+@pytest.mark.parametrize(("block_size", "dim"), [(16, 64), (5, 22)])
+def test_attention_with_a_soft_cap(backend, softcap, block_size, dim):
+    lengths = [(1, 1), (300, 1), (33, 33), (333, 97)]
+    batch, kv = scattered_kv(backend, lengths, block_size, 2, dim, torch.float32)
+    _, plain = scattered_kv(REFERENCE, lengths, block_size, 2, dim, torch.float32)
+    queries = softcap * torch.randn(len(batch.slots), 6 * dim)
+    queries[0] *= 1e6  # far past where an exponential overflows
+    arguments = batch, dim**-0.5, 200, softcap
+    expected = REFERENCE.attention(queries, plain, *arguments)
+    assert_close(backend.attention(queries, kv, *arguments), expected, tolerance=2e-4)
+
+
 def test_blocks_beyond_32_bit_offsets(backend, tmp_path):
     batch, small = scattered_kv(backend, [(40, 40)], 16, 1, 16, torch.bfloat16)
     block_stride = 2**31
@@ -285,7 +297,7 @@ def folder(request, tmp_path_factory):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_captured_forward_equals_the_eager_one_and_the_reference(backend, folder, dtype, caplog):
     def forward_of(backend, dtype):
-        model = Model(Checkpoint.open(folder).config, StoredWeights(folder), backend, dtype, 200)
+        model = built_model(folder, backend, dtype, 200)
         return partial(model.forward, pool=torch.zeros(model.kv_shape(32, 16), dtype=dtype))
 
     largest = blank_batch(tokens=256, sequences=4, blocks=32, max_context_len=200)
@@ -306,4 +318,4 @@ def test_a_captured_forward_equals_the_eager_one_and_the_reference(backend, fold
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_start_up_check_passes(backend, folder, dtype):
-    check_kernels(backend, Checkpoint.open(folder).config, dtype, block_size=16)
+    check_kernels(backend, KernelUses.of(Checkpoint.open(folder).config), dtype, block_size=16)

@@ -3,18 +3,16 @@
 import pytest
 import torch
 
-from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.kernels.backend import Experts
 from batonkv.kernels.choice import choose_backend
 from batonkv.kernels.cpu.library import runnable_libraries
 from batonkv.kernels.reference import ReferenceBackend
 from batonkv.kernels.scattered import scattered_batch
 from batonkv.kernels.selfcheck import compare
-from batonkv.layers.weights import StoredWeights
-from batonkv.models.decoder import Model
 from support.devices import DEVICE, ON_GPU
 from support.families import save_family
 from support.models import reference_model
+from support.nodes import built_model
 
 CPU = torch.device("cpu")
 REFERENCE = ReferenceBackend(CPU)
@@ -88,8 +86,7 @@ def test_head_norms_and_scaling_match_the_reference(backend, dtype, heads, norme
 def test_a_mixture_of_experts_matches_transformers_on_the_triton_kernels(tmp_path):
     pytest.importorskip("triton", reason="Triton is built for Linux only")
     folder = save_family(tmp_path, "qwen3-moe", num_hidden_layers=2, num_experts=4)
-    config, triton = Checkpoint.open(folder).config, choose_backend("triton", DEVICE, 1)
-    model = Model(config, StoredWeights(folder), triton, torch.float32, 16)
+    model = built_model(folder, choose_backend("triton", DEVICE, 1), torch.float32, 16)
     batch, blocks = scattered_batch([(5, 5)], device=DEVICE)
     pool = torch.zeros(model.kv_shape(blocks, 16), device=DEVICE)
     expected = reference_model(folder)(batch.token_ids[None].cpu()).logits[0].detach()

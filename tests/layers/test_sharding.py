@@ -21,10 +21,9 @@ from batonkv.kernels.scattered import scattered_batch
 from batonkv.kvtransfer.choice import open_transports
 from batonkv.kvtransfer.ranks import OwnRank, Ranks, RankTransport, memory_by_head
 from batonkv.layers.sharding import Shard
-from batonkv.layers.weights import StoredWeights
-from batonkv.models.decoder import Model
 from support.families import save_family
 from support.fleet import NIXL_ON_LOOPBACK
+from support.nodes import built_model
 
 CPU = torch.device("cpu")
 
@@ -57,8 +56,7 @@ def test_four_ranks_hold_a_quarter_each_and_compute_the_whole(tmp_path, monkeypa
 
     def run(shard):
         current_thread().rank = shard.rank
-        backend, weights = choose_backend("auto", CPU, 1), StoredWeights(tmp_path)
-        model = Model(config, weights, backend, torch.float32, 64, shard)
+        model = built_model(tmp_path, choose_backend("auto", CPU, 1), torch.float32, 64, shard)
         batch, blocks = scattered_batch([(45, 45), (3, 3)])
         pool = torch.zeros(model.kv_shape(blocks, 16))
         return model, model.logits(model.forward(batch, pool)), pool

@@ -6,9 +6,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import torch
 
 from batonkv.checkpoint.checkpoint import Checkpoint
+from batonkv.checkpoint.reading import ConfigOptions
 from batonkv.common.sockets import listen
 from batonkv.engine.engine import load_engine
 from batonkv.engine.settings import EngineSettings
+from batonkv.layers.loader import Target
+from batonkv.layers.sharding import Shard
+from batonkv.models.registry import blueprint_of
 from batonkv.node.node import Node
 from batonkv.node.settings import NodeSettings
 from batonkv.node.storage import open_storage
@@ -19,10 +23,16 @@ from batonkv.protocol.messages import Address, Cancel, Generate, Prefill, Source
 from .models import TINY_VOCAB, reference_logprobs
 
 
-def small_engine(model, adapters=None, **settings):
+def built_model(folder, backend, dtype, max_model_len, shard=None, model_impl="auto"):
+    blueprint = blueprint_of(Checkpoint.open(folder, ConfigOptions(model_impl)))
+    return blueprint.build(Target(backend, dtype, max_model_len, shard or Shard()))
+
+
+def small_engine(model, adapters=None, options=None, **settings):
     small = {"dtype": "float32", "device": "cpu", "threads": 1, "num_blocks": 64}
     small |= {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 32}
-    return load_engine(Checkpoint.open(model), EngineSettings(**small | settings), adapters)
+    checkpoint = Checkpoint.open(model, options)
+    return load_engine(checkpoint, EngineSettings(**small | settings), adapters)
 
 
 def scored_request(prompt, max_tokens=6, **fields):

@@ -35,6 +35,14 @@ struct Running {
   Rows<float> sums;
 };
 
+// Each score s becomes cap * tanh(s / cap), in natural units.
+ALWAYS_INLINE void cap_scores(float* scores, Index tokens, float cap) {
+  for (Index i = 0; i < tokens; i += kLanes) {
+    Vec exponent = -larger(splat(-60.f), load(scores + i) * (-2 / cap));  // keeps it finite
+    store(scores + i, (1.f - 2.f / (power_of_two(exponent) + 1.f)) * float(cap * kLog2E));
+  }
+}
+
 // Hides the scores outside `begin` to `end`, and returns the highest of the rest and `peak`.
 ALWAYS_INLINE float find_peak(float* scores, Index begin, Index end, Index tokens, float peak) {
   const Index padded = round_up(tokens, kStrip);
@@ -174,6 +182,7 @@ class Attention {
         float peaks[kTileRows];
         for (Index r = 0; r < height; r++) {
           Index last = position(top + r), begin = within(first_visible(last));
+          if (args_.softcap) cap_scores(scores[r], tokens, args_.softcap);
           peaks[r] = find_peak(scores[r], begin, within(last + 1), tokens, running.peak(top + r));
         }
         for (Index r = 0; r < height; r++) {

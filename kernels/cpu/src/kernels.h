@@ -123,7 +123,8 @@ struct AttentionArgs {
   const int32_t *query_starts, *context_lens, *table_starts, *block_table;
   Index table_size;
   double scale;
-  Index window;  // 0 for none
+  Index window;    // 0 for none
+  double softcap;  // likewise
   KvLayer kv;
 };
 

@@ -1,0 +1,1 @@
+"""Serves a tiny checkpoint of every causal language model in transformers, and checks it."""

@@ -1,0 +1,53 @@
+"""Attention with rotary positions and grouped queries, over the paged cache."""
+
+import torch
+from torch import Tensor
+
+from ..checkpoint.config import ModelConfig
+from .linear import ALL, Part, Pass
+from .loader import Loader
+
+
+class Attention:
+    def __init__(
+        self,
+        loader: Loader,
+        config: ModelConfig,
+        name: str,
+        cos_sin: Tensor,
+        window: int | None = None,
+    ) -> None:
+        c, self._shard = config, loader.shard
+
+        def heads(matrix: str, count: int) -> Part:
+            own = self._shard.heads(count)
+            rows = slice(own.start * c.head_dim, own.stop * c.head_dim)
+            return Part(f"{name}.{matrix}", count * c.head_dim, c.hidden_size, rows, ALL)
+
+        q = heads("q_proj", c.num_attention_heads)
+        k, v = (heads(matrix, c.num_key_value_heads) for matrix in ("k_proj", "v_proj"))
+        out = Part(f"{name}.o_proj", c.hidden_size, q.outputs, ALL, q.rows)
+        self._qkv = loader.projection(q, k, v, has_bias=c.qkv_bias)
+        self._out = loader.projection(out, has_bias=c.attention_out_bias)
+        self._head_norms = _head_norms(loader, c, name) if c.head_norms else None
+        self._cos_sin, self._window, self._eps = cos_sin, window, c.rms_norm_eps
+        self._scale = c.attention_multiplier or c.head_dim**-0.5
+
+    def __call__(self, x: Tensor, kv: Tensor, step: Pass) -> Tensor:
+        ops, batch, project = step
+        qkv = project(x, self._qkv)
+        if self._head_norms is not None:
+            qkv = ops.norm_heads(qkv, self._head_norms, self._eps)
+        queries = ops.rotate_and_store(qkv, self._cos_sin, kv, batch)
+        attended = ops.attention(queries, kv, batch, self._scale, self._window)
+        return self._shard.sum(project(attended, self._out))
+
+
+def _head_norms(loader: Loader, config: ModelConfig, name: str) -> Tensor:
+    """[query head, then key head; dim]"""
+    counts = {"q_norm": config.num_attention_heads, "k_norm": config.num_key_value_heads}
+    weights = [
+        loader.floats(f"{name}.{norm}.weight", config.head_dim).expand(len(own), -1)
+        for norm, own in zip(counts, map(loader.shard.heads, counts.values()), strict=True)
+    ]
+    return torch.cat(weights) + config.norm_offset

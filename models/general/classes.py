@@ -1,0 +1,91 @@
+"""A checkpoint's transformers class: finding it, loading it, and telling it how to attend."""
+
+import logging
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from ...checkpoint.checkpoint import Checkpoint
+from ...checkpoint.general import decoded, own_class
+
+log = logging.getLogger(__name__)
+
+# The plainest code that a class has. It is what every other way is compared with.
+_EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+
+
+class UnservableError(Exception):
+    """The class does something that the general tier cannot follow."""
+
+
+@dataclass(frozen=True)
+class ModelClass:
+    checkpoint: Checkpoint
+    kind: Any
+    config: Any
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, own_code: bool) -> "ModelClass":
+        raw = checkpoint.raw_config
+        if own_code:
+            kind = get_class_from_dynamic_module(str(own_class(raw)), checkpoint.folder)
+        else:
+            kind = getattr(transformers, checkpoint.architecture)
+        if not (issubclass(kind, transformers.PreTrainedModel) and kind.can_generate()):
+            raise UnservableError("it is not a model that generates text")
+        reader: Any = kind.config_class
+        if (inner := raw.get("text_config")) and "text_config" not in reader.sub_configs:
+            raw = inner  # the text model's class, named in its wrapper's config
+        return cls(checkpoint, kind, reader.from_dict(decoded(raw)))
+
+    def without_weights(self) -> Any:
+        """Its tensors are on the meta device."""
+        with torch.device("meta"):
+            return self.kind._from_config(deepcopy(self.config), **_EAGER).eval()
+
+    def load(self, dtype: torch.dtype) -> Any:
+        folder = self.checkpoint.folder
+        transformers.utils.logging.disable_progress_bar()
+        network, report = self.kind.from_pretrained(
+            folder,
+            config=deepcopy(self.config),
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # to be named below
+            weights_only=True,
+            **_EAGER,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise UnservableError(f"{folder} lacks the tensor {missing[0]}")
+        if wrong := sorted(report["mismatched_keys"]):
+            name, stored, meant = wrong[0]
+            raise UnservableError(
+                f"tensor {name} has shape {list(stored)}, but the config means {list(meant)}"
+            )
+        if unused := sorted(report["unexpected_keys"]):
+            log.warning("%d stored tensors are not used, such as %r", len(unused), unused[0])
+        return network.eval().requires_grad_(False)
+
+
+def attend_with(network: nn.Module, implementation: str) -> None:
+    """Some modules hold a copy of the config, which the model's own would not reach."""
+    for module in network.modules():
+        if isinstance(config := getattr(module, "config", None), transformers.PreTrainedConfig):
+            config._attn_implementation = implementation
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether it is written to transformers' experts interface."""
+    return hasattr(module, "has_gate")
+
+
+def linear_weight(module: nn.Module) -> torch.Tensor | None:
+    """[outputs, inputs], if the module is a matrix product and nothing more."""
+    if type(module) is nn.Linear:
+        return module.weight
+    return module.weight.T if type(module) is transformers.Conv1D else None

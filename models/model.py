@@ -1,0 +1,63 @@
+"""What the engine needs from a model, of either tier."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from ..checkpoint.config import ModelShape
+from ..common.errors import StartupError
+from ..kernels.backend import Batch
+from ..kernels.selfcheck import KernelUses
+from ..layers.linear import Project, Projection
+from ..layers.loader import Target
+
+Tier = Literal["tuned", "general"]
+
+
+class Model(ABC):
+    can_capture = True  # `forward` calls nothing but the backend's kernels
+    weights_digest: str
+    weight_bytes: int
+    projections: Sequence[Projection]  # those that are handed to a caller's `project`
+
+    def __init__(self, shape: ModelShape, target: Target) -> None:
+        self.shape, self.shard = shape, target.shard
+        self.backend, self.dtype = target.backend, target.dtype
+
+    @abstractmethod
+    def forward(self, batch: Batch, pool: Tensor, project: Project | None = None) -> Tensor:
+        """Store the batch's KV in `pool`, and return its last hidden states, [token, hidden]."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor, project: Project | None = None) -> Tensor:
+        """[row, vocab] in float32, on every rank."""
+
+    def project(self, x: Tensor, projection: Projection) -> Tensor:
+        return self.backend.linear(x, projection.matrix)
+
+    def kv_shape(self, num_blocks: int, block_size: int) -> tuple[int, ...]:
+        """[block, kv_head, layer, k|v, token, dim], so that a block is one range of memory."""
+        s = self.shard.own_heads(self.shape)
+        return num_blocks, s.num_key_value_heads, s.num_hidden_layers, 2, block_size, s.head_dim
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What is known of a model before its weights are read."""
+
+    tier: Tier
+    uses: KernelUses
+    build: Callable[[Target], Model]
+    kv_note: str = ""  # sets its KV apart from that of the same checkpoint run by other code
+    why_not_tuned: str = ""
+    can_split: bool = True  # over ranks
+
+    def check_ranks(self, size: int) -> None:
+        if size > 1 and not self.can_split:
+            raise StartupError(
+                f"--tensor-parallel-size {size}: this model's class has no plan for splitting it"
+            )
+        self.uses.shape.check_ranks(size)

@@ -1,0 +1,51 @@
+"""Which code runs a checkpoint: the first tier that works."""
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.config import ModelConfig
+from ..checkpoint.families import FAMILIES
+from ..checkpoint.general import transformers_config
+from ..common.errors import StartupError
+from ..kernels.selfcheck import KernelUses
+from ..layers.loader import Target
+from ..layers.weights import RandomWeights, StoredWeights
+from .decoder import Decoder
+from .gemma3 import Gemma3
+from .llama import Llama
+from .model import Blueprint, Model
+from .smollm3 import SmolLm3
+
+TUNED: dict[str, type[Decoder]] = {
+    **dict.fromkeys(FAMILIES, Llama),
+    "Gemma3ForCausalLM": Gemma3,
+    "Gemma3ForConditionalGeneration": Gemma3,
+    "SmolLM3ForCausalLM": SmolLm3,
+}
+
+
+def blueprint_of(checkpoint: Checkpoint, dummy: bool = False) -> Blueprint:
+    """Reads no weights. With `dummy`, building reads none either, and makes them up."""
+    try:
+        config = _tuned_config(checkpoint)
+    except ValueError as reason:
+        if checkpoint.options.model_impl == "batonkv":
+            raise StartupError(f"--model-impl batonkv: {reason}") from None
+        from .general.blueprint import general_blueprint  # transformers' models are slow to load
+
+        return general_blueprint(checkpoint, dummy, str(reason))
+
+    def build(target: Target) -> Model:
+        weights = RandomWeights() if dummy else StoredWeights(checkpoint.folder)
+        return TUNED[checkpoint.architecture](config, weights, target)
+
+    return Blueprint("tuned", KernelUses.of(config), build)
+
+
+def _tuned_config(checkpoint: Checkpoint) -> ModelConfig:
+    """A `ValueError` says why there is none."""
+    if isinstance(checkpoint.config, ModelConfig):
+        return checkpoint.config
+    if reason := checkpoint.config.why_not_tuned:
+        raise ValueError(reason)
+    if not (lineage := TUNED.get(checkpoint.architecture)):
+        raise ValueError(f"{checkpoint.architecture} is not tuned; tuned: {', '.join(TUNED)}")
+    return lineage.configure(transformers_config(checkpoint.raw_config))
