@@ -77,9 +77,8 @@ class RouterMetrics:
         self.placements = counters(
             "batonkv_placements", "Requests placed on nodes.", "reason", *get_args(Reason)
         )
-        self.resumes = counters(
-            "batonkv_resumes", "Requests moved off a node.", "cause", *get_args(Loss), "refused"
-        )
+        causes = *get_args(Loss), "refused", "paused"
+        self.resumes = counters("batonkv_resumes", "Requests moved off a node.", "cause", *causes)
         self.failures = counters(
             "batonkv_request_failures", "Requests that the fleet failed.", "status", "500", "503"
         )

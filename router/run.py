@@ -80,6 +80,8 @@ class LiveRun:
         self._attempt: _Attempt | None = None
         self._placing: asyncio.Task[None] | None = None
         self._unread: list[Token] = []
+        self._max_unread = fleet.settings.max_unread // (1 + (request.sampling.logprobs or 0))
+        self._paused = False  # until its client has caught up
         # It has one reader, and an `Event` would cost a tenth of the router's time for a token.
         self._new_future = asyncio.get_running_loop().create_future
         self._changed: asyncio.Future[None] = self._new_future()
@@ -101,6 +103,8 @@ class LiveRun:
 
     async def __aiter__(self) -> AsyncIterator[list[Token]]:
         while self._unread or not self._progress.done:
+            if self._paused and not (self._closed or self._progress.done):
+                self._paused, self._placing = False, asyncio.create_task(self._place())
             if self._unread:
                 tokens, self._unread = self._unread, []
                 yield tokens
@@ -141,6 +145,9 @@ class LiveRun:
             self._unread += tokens
             if self._progress.done:  # its client may take its time to read them
                 self._fleet.queue.leave(self._ticket)
+            elif len(self._unread) > self._max_unread:
+                self._paused = True
+                self._leave_node("paused")
         self._wake()
 
     def on_lost(self, loss: Loss) -> None:
@@ -170,12 +177,16 @@ class LiveRun:
         self._resume("refused")
 
     def _resume(self, cause: str) -> None:
+        self._leave_node(cause)
+        if not self._progress.done:
+            self._placing = asyncio.create_task(self._place())
+
+    def _leave_node(self, cause: str) -> None:
         assert self._attempt
         self._ticket.last = self._attempt.decode.view
         self._stop()
         if not self._progress.done:
             self._record.moved(cause)
-            self._placing = asyncio.create_task(self._place())
 
     async def _place(self, turn: asyncio.Future[bool] | None = None) -> None:
         polls = count(1)

@@ -15,4 +15,5 @@ class FleetSettings:
     silence_s: float = 4.0  # a node that says nothing for this long is given up
     node_wait_s: float = 20.0  # how long a request waits when no node can take it
     queue_timeout_s: float | None = None  # how long a new request waits for room
+    max_unread: int = 65_536  # of a request's tokens and their alternatives; then it pauses
     startup_wait_s: float = 3.0  # from the first node until ready, if others are still missing

@@ -27,11 +27,10 @@ def played(scenario):
     return test
 
 
-def request(length, seed=0, max_tokens=16, priority=0):
+def request(length, seed=0, max_tokens=16, priority=0, **options):
     prompt = Random(seed).choices(range(TAG_VOCAB), k=length)
-    return Request(
-        prompt=prompt, sampling=Sampling(max_tokens=max_tokens, seed=0), priority=priority
-    )
+    sampling = Sampling(max_tokens=max_tokens, seed=0, **options)
+    return Request(prompt=prompt, sampling=sampling, priority=priority)
 
 
 def asking(rig, fleet, *arguments, **options):
@@ -255,6 +254,29 @@ async def test_a_client_that_never_reads_holds_no_blocks_and_delays_no_one(rig):
     await until(lambda: node.core.idle and not node.pool.num_active)
     assert [len(tokens) async for tokens in unread] == [100]
     unread.close()
+
+
+@played
+async def test_a_reply_pauses_while_its_client_is_far_behind(rig):
+    node = rig.boot("both", 64)
+    fleet = await rig.router(max_unread=60)
+    totals, asked = node.core.decode.totals, request(20, max_tokens=200, n=2, logprobs=2)
+    client = asyncio.create_task(rig.ask(fleet, asked, reading_s=10))
+    await asyncio.sleep(9)
+    assert 20 < totals.generated_tokens < 30 and not node.pool.num_active
+    await client
+    assert fleet.metrics.resumes["paused"]._value.get() > 10
+
+
+@played
+async def test_a_choice_can_be_stopped_while_its_reply_is_paused(rig):
+    node = rig.boot("both", 64, max_num_seqs=2)
+    fleet = await rig.router(max_unread=10)
+    run = await fleet.start(request(20, max_tokens=30, n=2), Caller("id", None))
+    await until(lambda: node.core.decode.totals.generated_tokens and node.core.idle)
+    run.stop_choice(0)
+    assert [token.position async for tokens in run for token in tokens] == list(range(30))
+    run.close()
 
 
 @played

@@ -121,7 +121,7 @@ class Rig:
             v.load.sequences or v.load.queued or v.promised for v in views
         )
 
-    async def ask(self, fleet, request, stop_chance=0.0, caller=None):
+    async def ask(self, fleet, request, stop_chance=0.0, caller=None, reading_s=0.0):
         """Read a reply, and check every token of it."""
         choices = range(request.sampling.n)
         expected = {choice: expected_output(request, choice, self._context) for choice in choices}
@@ -141,6 +141,8 @@ class Rig:
                         run.stop_choice(token.choice)
                         stopped.add(token.choice)
                 ended |= stopped
+                if reading_s:
+                    await asyncio.sleep(reading_s)
         assert ended == set(choices), "a choice never ended"
 
     def play(self, scenario, limit_s=600):

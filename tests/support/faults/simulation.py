@@ -33,7 +33,9 @@ class Simulation:
             self._boot(ROLES[role])
         for _ in range(random.choice([1, 1, 2])):
             policy, timeout_s = random.choice(["auto", "always", "always"]), random.uniform(0, 10)
-            fleet = await rig.router(policy, queue_timeout_s=random.choice([None, timeout_s]))
+            fleet = await rig.router(
+                policy, queue_timeout_s=random.choice([None, timeout_s]), max_unread=12
+            )
             # Expecting too little lets in more than fits, as a change in the traffic would.
             fleet.queue.admission.replies.tokens = random.choice([1, 256])
         rig.lost_index_updates = 0.1
@@ -81,7 +83,7 @@ class Simulation:
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(patience_s):
-                    await self.rig.ask(fleet, request, stop_chance=0.01, caller=caller)
+                    await self.rig.ask(fleet, request, 0.01, caller, random.choice([0, 0, 0, 1]))
                     self.seen["finished"] += 1
         except RequestError as error:
             if error.code == "overloaded" and fleet.settings.queue_timeout_s is not None:
