@@ -1,5 +1,5 @@
 # The chart's images are `--target gpu`, `cpu` and `router`. `--target as-vllm` replaces vLLM's.
-ARG BASE=python:3.12-slim-bookworm
+ARG BASE=docker.io/library/python:3.12-slim-bookworm
 ARG DEVICE=gpu
 
 FROM ${BASE} AS wheel

@@ -33,6 +33,9 @@ modelCache:
   accessMode: ReadWriteMany
   existingClaim: ""
   readOnly: false
+  # Without a claim, each node pod requests this much of its machine's disk. Make it at least the
+  # size of the weights. "": no request.
+  downloadSize: 20Gi
 
 # No public image exists. Build the Dockerfile's targets, push them, and name the repository here.
 image:
@@ -76,10 +79,18 @@ router:
     limits: { memory: 2Gi }
   # After the preStop delay, how long a deleted router goes on with its open streams.
   shutdownSeconds: 600
+  # How long a request may wait for a node with room, before it gets a 429. 0: no limit.
+  queueSeconds: 0
+  # How long an idle connection stays open. Keep it above your load balancer's. 0: the router's 75.
+  idleSeconds: 0
+  serviceAccount: { annotations: {} }
   extraArgs: []
   extraEnv: []
+  envFrom: []
   extraVolumes: []
   extraVolumeMounts: []
+  # One without a securityContext or volumeMounts gets the main container's.
+  initContainers: []
   podAnnotations: {}
   podLabels: {}
   nodeSelector: {}
@@ -105,10 +116,16 @@ nodes:
   shutdownSeconds: 600
   # Old pods go before new ones come, so that a rollout needs no spare GPU.
   rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }
+  # For a cloud identity, say. With neither `create` nor `name`, the namespace's default.
+  # One that the chart creates is named for the role, unless it has a name.
+  serviceAccount: { create: false, name: "", annotations: {} }
   extraArgs: []
   extraEnv: []
+  envFrom: []
   extraVolumes: []
   extraVolumeMounts: []
+  # One without a securityContext or volumeMounts gets the main container's.
+  initContainers: []
   podAnnotations: {}
   podLabels: {}
   nodeSelector: {}
@@ -137,6 +154,7 @@ redis:
   # A Secret with the URL of an external Redis, in place of the chart's.
   existingSecret: ""
   key: redis-url
+  # The repository `redis` stands for docker.io/library/redis.
   image: { repository: redis, tag: 7.2-alpine, digest: "" }
   maxMemory: 384mb # in Redis's units, not Kubernetes'
   resources:
@@ -162,7 +180,7 @@ preStopSeconds: 5
 listenAddress: 0.0.0.0
 logFormat: text
 
-# On OpenShift, set the three ids to null, and the platform chooses them.
+# On OpenShift, set the three ids to null, as examples/openshift.yaml does.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 10001
@@ -189,6 +207,16 @@ networkPolicy:
 service:
   type: ClusterIP
   port: 8000
+  annotations: {}
+
+# Needs the Gateway API's definitions, and a Gateway that admits routes from this namespace.
+httpRoute:
+  enabled: false
+  # Such as [{ name: public, namespace: gateways }].
+  parentRefs: []
+  hostnames: []
+  # The longest reply. "": the gateway's own, which can be as short as 15 s.
+  timeout: 1h
   annotations: {}
 
 ingress:
@@ -226,3 +254,6 @@ monitoring:
     enabled: false
     labels: { grafana_dashboard: "1" }
     annotations: {}
+
+# More objects for the release. A map is taken as it is; a string is a template of one.
+extraObjects: []

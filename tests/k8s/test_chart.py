@@ -7,11 +7,10 @@ import shlex
 
 import pytest
 import yaml
-from typer.main import get_command
 
-from batonkv.cli.main import app
 from support.fleet import eventually
 from support.k8s.control_plane import CHART, PATIENCE_S, helm, render
+from support.k8s.manifests import env_of, flags_of, pod_of
 
 BASIC = {"model": {"name": "org/model"}}
 EXAMPLES = sorted(CHART.glob("examples/*.yaml"))
@@ -72,21 +71,6 @@ OPERATORS = {
 }
 
 
-def pod_of(objects, component):
-    return objects["Deployment", f"llm-batonkv-{component}"]["spec"]["template"]["spec"]
-
-
-def flags_of(pod):
-    """The container's arguments, as the real command line reads them."""
-    (container,) = pod["containers"]
-    name, arguments = container["command"][1], [a.replace("$$", "$") for a in container["args"]]
-    return get_command(app).commands[name].make_context(name, arguments).params
-
-
-def env_of(pod):
-    return {v["name"]: v.get("value") or v["valueFrom"] for v in pod["containers"][0]["env"]}
-
-
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_passes_lint_and_its_flags_are_real(example):
     helm("lint", "--strict", CHART, "--values", example)
@@ -114,6 +98,12 @@ def test_two_renders_are_identical_and_hold_no_secret():
         ("kvTransport=rdma", "kvTransport"),
         ("nodes.gpuMemoryUtilization=1.5", "gpuMemoryUtilization"),
         ("ingress.enabled=true", "ingress.host"),
+        ("httpRoute.enabled=true", "httpRoute.parentRefs"),
+        ("httpRoute.timeout=1d", "timeout"),
+        ("decode.serviceAccount.annotations.role=reader", "serviceAccount.create"),
+        ("nodes.initContainers[0].name=fetch", "image"),
+        ("extraObjects[0].kind=ConfigMap", "apiVersion"),
+        ("modelCache.downloadSize=20GB", "downloadSize"),
         ("prefill.autoscaling.enabled=true", "prometheusUrl"),
         ("modelCache.readOnly=true", "existingClaim"),
         ("redis.maxMemory=1Gi", "maxMemory"),
@@ -148,6 +138,7 @@ def test_keda_gets_a_threshold_that_is_a_number(flag):
     objects = render(BASIC | OPERATORS, flag, "decode.autoscaling.target=0.8")
     (trigger,) = objects["ScaledObject", "llm-batonkv-decode"]["spec"]["triggers"]
     assert trigger["metadata"]["threshold"] == "0.8"
+    assert trigger["metadata"]["ignoreNullValues"] == "false"  # no series is not no load
 
 
 def test_values_reach_the_pods_and_a_role_overrides_what_nodes_share():
@@ -308,7 +299,10 @@ def test_network_policies_open_the_kv_ports_to_nodes_alone():
         ("router", "http", ours | {"other"}),
         ("redis", "redis", ours),
     ]:
-        assert {c for c in ours | {"other"} if may_reach(policy, c, port)} == allowed
+        ports = pod_of(objects, policy.replace("nodes", "decode"))["containers"][0]["ports"]
+        # By number, because not every network plugin resolves names.
+        (number,) = (each["containerPort"] for each in ports if each["name"] == port)
+        assert {c for c in ours | {"other"} if may_reach(policy, c, number)} == allowed
 
 
 def test_every_alert_links_to_a_section_of_the_runbook():

@@ -248,6 +248,7 @@ def test_dashboards_and_alerts_show_a_fleet_that_is_short_of_kv(release, tmp_pat
         # Routers let in only what fits, but one request's choices can outgrow a pool together.
         with release.under_load(clients=4, max_tokens=200, n=3):
             wait(lambda: firing("BatonkvKvPressure") == firing("BatonkvPreemption") == decoders)
+            assert not server.query('ALERTS{alertname="BatonkvRedisFailing"}')
             now = wait(scraped_moment)
             usage = panel("KV utilisation", time=now)
             for pod in decoders:
@@ -281,9 +282,14 @@ def test_dashboards_and_alerts_show_a_fleet_that_is_short_of_kv(release, tmp_pat
             (trigger,) = objects["ScaledObject", f"llm-batonkv-{role}"]["spec"]["triggers"]
             assert len(server.query(trigger["metadata"]["query"], time=now)) == 1
         (group,) = server.get("rules")["groups"]
-        assert [rule["health"] for rule in group["rules"]] == ["ok"] * 4
+        assert [rule["health"] for rule in group["rules"]] == ["ok"] * 6
         (failing,) = (rule for rule in group["rules"] if rule["name"] == "BatonkvTransfersFailing")
         assert decoders <= server.values(failing["query"].replace("> 0.05", ">= 0"), "pod").keys()
+        query = {rule["name"]: rule["query"] for rule in group["rules"]}
+        waiting = query["BatonkvRequestsWaiting"].replace("min_", "max_").replace("1m", "1h")
+        assert server.values(waiting, "pod").keys() == {p.name for p in release.pods("router")}
+        writing = query["BatonkvRedisFailing"].replace("== 0", "== 1")
+        assert server.values(writing, "release") == {"llm": len(nodes)}
 
 
 def test_every_metric_is_documented_once(release):

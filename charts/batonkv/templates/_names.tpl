@@ -71,6 +71,16 @@ imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 {{- if and .Values.redis.enabled (not .Values.redis.existingSecret) }}true{{ end -}}
 {{- end }}
 
+{{/* "true" if clients outside the cluster reach the routers, or else nothing. */}}
+{{- define "batonkv.exposed" -}}
+{{- if or (.Values.httpRoute).enabled .Values.ingress.enabled (ne .Values.service.type "ClusterIP") }}true{{ end -}}
+{{- end }}
+
+{{/* Not /metrics, which needs no key, nor /cluster, which shows the pods' addresses. */}}
+{{- define "batonkv.publicPaths" -}}
+/v1 /tokenize /detokenize
+{{- end }}
+
 {{/* The keys of the chart's own Secret, between spaces. */}}
 {{- define "batonkv.generatedKeys" -}}
 {{- $cluster := empty .Values.clusterSecret.existingSecret | ternary .Values.clusterSecret.key "" -}}
@@ -82,4 +92,12 @@ imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 {{- define "batonkv.roleValues" -}}
 {{- $values := (first .).Values -}}
 {{- mergeOverwrite (deepCopy $values.nodes) (deepCopy (get $values (last .))) | toYaml -}}
+{{- end }}
+
+{{/* Takes the root context and a role. Nothing stands for the namespace's default account. */}}
+{{- define "batonkv.nodeAccount" -}}
+{{- $account := (include "batonkv.roleValues" . | fromYaml).serviceAccount | default dict -}}
+{{- if $account.name }}{{ $account.name }}
+{{- else if $account.create }}{{ include "batonkv.name" (first .) }}-{{ last . }}
+{{- end -}}
 {{- end }}

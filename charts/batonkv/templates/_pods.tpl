@@ -113,6 +113,16 @@ topologySpreadConstraints:
 {{- concat $kept (.own.extraEnv | default list) | toYaml -}}
 {{- end }}
 
+{{/* The operator's. Each gets what it needs to pass Pod Security and to reach the pod's files. */}}
+{{- define "batonkv.initContainers" -}}
+{{- $mounts := include "batonkv.volumeMounts" . | fromYamlArray -}}
+{{- range $given := .own.initContainers }}
+{{- $container := dict "securityContext" $.root.Values.securityContext "volumeMounts" $mounts }}
+{{- range $key, $value := $given }}{{ $_ := set $container $key $value }}{{ end }}
+- {{ toJson $container }}
+{{- end }}
+{{- end }}
+
 {{/* Takes the root context, and the path that answers once the process has started. */}}
 {{- define "batonkv.probes" -}}
 {{- $values := (first .).Values -}}
@@ -137,6 +147,24 @@ lifecycle:
 
 {{- define "batonkv.gracePeriod" -}}
 terminationGracePeriodSeconds: {{ add .root.Values.preStopSeconds .own.shutdownSeconds 5 }}
+{{- end }}
+
+{{/* "true" or nothing. */}}
+{{- define "batonkv.downloadsToPod" -}}
+{{- if not (or .Values.modelCache.create .Values.modelCache.existingClaim (hasPrefix "/" .Values.model.name)) }}true{{ end -}}
+{{- end }}
+
+{{/*
+Takes the root context, a container's resources, and the size of what it downloads. When a disk
+fills, the kubelet first evicts the pods that use more of it than they have requested.
+*/}}
+{{- define "batonkv.resources" -}}
+{{- $resources := index . 1 | default dict | deepCopy -}}
+{{- $stated := or (get ($resources.requests | default dict) "ephemeral-storage") (get ($resources.limits | default dict) "ephemeral-storage") -}}
+{{- if and (include "batonkv.downloadsToPod" (first .)) (last .) (not $stated) -}}
+{{- $resources = mergeOverwrite $resources (dict "requests" (dict "ephemeral-storage" (last .))) -}}
+{{- end -}}
+{{- toYaml $resources -}}
 {{- end }}
 
 {{- define "batonkv.volumeMounts" -}}

@@ -21,6 +21,14 @@ spec:
           annotations:
             summary: {{ "{{ $labels.pod }} uses {{ $value | humanizePercentage }} of its KV blocks." | quote }}
             runbook_url: {{ print $alerts.runbookUrl "#kv-pressure" | quote }}
+        - alert: BatonkvRequestsWaiting
+          expr: |
+            min_over_time(vllm:num_requests_waiting{ {{- $series }},component="router"}[1m]) > 0
+          for: {{ $alerts.for }}
+          labels: { severity: warning }
+          annotations:
+            summary: {{ "At least {{ $value }} requests wait in {{ $labels.pod }} for a node with room." | quote }}
+            runbook_url: {{ print $alerts.runbookUrl "#waiting-requests" | quote }}
         - alert: BatonkvPreemption
           expr: |
             60 * rate(vllm:num_preemptions_total{ {{- $series }}}[5m]) > {{ $alerts.preemptionsPerMinute }}
@@ -39,6 +47,15 @@ spec:
           annotations:
             summary: {{ "{{ $value | humanizePercentage }} of the KV fetches of {{ $labels.pod }} fail." | quote }}
             runbook_url: {{ print $alerts.runbookUrl "#failing-transfers" | quote }}
+        - alert: BatonkvRedisFailing
+          # The minimum, because a Redis that is nearly full takes some writes.
+          expr: |
+            count by (namespace, release) (min_over_time(batonkv_redis_up{ {{- $series }}}[1m]) == 0)
+          for: {{ $alerts.for }}
+          labels: { severity: warning }
+          annotations:
+            summary: {{ "{{ $value }} pods cannot write to Redis." | quote }}
+            runbook_url: {{ print $alerts.runbookUrl "#failing-redis" | quote }}
         - alert: BatonkvFallbackKernels
           expr: |
             batonkv_kernel_fallback{ {{- $series }}} == 1

@@ -26,5 +26,7 @@ spec:
         serverAddress: {{ required "autoscaling needs monitoring.prometheusUrl" $.Values.monitoring.prometheusUrl | quote }}
         query: sum({{ $metric }}{ {{- include "batonkv.series" $ }},component="{{ $role }}"})
         threshold: {{ quote $scaling.target }}
+        # Or KEDA takes missing series for an idle fleet, and shrinks it.
+        ignoreNullValues: "false"
 {{- end }}
 {{- end }}

@@ -17,9 +17,8 @@ spec:
   rules:
     - host: {{ quote $host }}
       http:
-        # Not /metrics, which needs no key, nor /cluster, which shows the pods' addresses.
         paths:
-          {{- range list "/v1" "/tokenize" "/detokenize" }}
+          {{- range include "batonkv.publicPaths" . | splitList " " }}
           - path: {{ . }}
             pathType: Prefix
             backend:

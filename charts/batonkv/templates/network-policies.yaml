@@ -1,3 +1,4 @@
+{{- /* Ports are numbers, because OVN-Kubernetes does not resolve their names. */}}
 {{- $policy := .Values.networkPolicy }}
 {{- if $policy.enabled }}
 {{- if and $policy.clientsFrom .Values.monitoring.podMonitor.enabled (not $policy.metricsFrom) }}
@@ -16,8 +17,8 @@ spec:
         - podSelector: {{- include "batonkv.selector" $nodes | nindent 12 }}
     - from:
         - podSelector: {{- include "batonkv.selector" (list . (list "router")) | nindent 12 }}
-      ports: [{ port: http }, { port: peer }]
-    - ports: [{ port: http }]
+      ports: [{ port: 8000 }, { port: 8001 }]
+    - ports: [{ port: 8000 }]
       {{- with $policy.metricsFrom }}
       from: {{ toJson . }}
       {{- end }}
@@ -29,7 +30,7 @@ spec:
   podSelector: {{- include "batonkv.selector" (list . (list "router")) | nindent 4 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{ port: http }]
+    - ports: [{ port: 8000 }]
       {{- with $policy.clientsFrom }}
       {{- $test := dict "podSelector" (include "batonkv.selector" (list $ (list "test")) | fromYaml) }}
       from: {{ concat . ($policy.metricsFrom | default list) (list $test) | toJson }}
@@ -45,6 +46,6 @@ spec:
   ingress:
     - from:
         - podSelector: {{- include "batonkv.selector" (list . (list "router" "prefill" "decode")) | nindent 12 }}
-      ports: [{ port: redis }]
+      ports: [{ port: 6379 }]
 {{- end }}
 {{- end }}

@@ -26,9 +26,15 @@ spec:
   template:
     metadata: {{- include "batonkv.podMetadata" $pod | nindent 6 }}
     spec:
+      {{- with include "batonkv.nodeAccount" (list $ $role) }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       automountServiceAccountToken: false
       {{- include "batonkv.podSpec" $pod | nindent 6 }}
       {{- include "batonkv.gracePeriod" $pod | nindent 6 }}
+      {{- if $own.initContainers }}
+      initContainers: {{- include "batonkv.initContainers" $pod | trim | nindent 8 }}
+      {{- end }}
       containers:
         - name: {{ $role }}
           {{- include "batonkv.image" (list $ "node") | nindent 10 }}
@@ -53,12 +59,16 @@ spec:
             {{- end }}
             {{- include "batonkv.args" $pod | nindent 12 }}
           env: {{- include "batonkv.env" $pod | nindent 12 }}
+          {{- with $own.envFrom }}
+          envFrom: {{ toJson . }}
+          {{- end }}
           ports:
             - { name: http, containerPort: 8000 }
             - { name: peer, containerPort: 8001 }
             - { name: kv, containerPort: 8002 }
           {{- include "batonkv.probes" (list $ "/ready") | trim | nindent 10 }}
-          resources: {{- mergeOverwrite ($own.resources | default dict) (dict "limits" $devices) | toYaml | nindent 12 }}
+          {{- $resources := mergeOverwrite ($own.resources | default dict) (dict "limits" $devices) }}
+          resources: {{- include "batonkv.resources" (list $ $resources $.Values.modelCache.downloadSize) | nindent 12 }}
           securityContext: {{- toYaml $security | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:

@@ -1,7 +1,11 @@
 {{- $name := include "batonkv.name" . }}
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{- include "batonkv.metadata" (list . "router") | nindent 2 }}
+metadata:
+  {{- include "batonkv.metadata" (list . "router") | nindent 2 }}
+  {{- with (.Values.router.serviceAccount).annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

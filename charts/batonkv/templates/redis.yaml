@@ -17,7 +17,9 @@ spec:
       {{- include "batonkv.podSpec" $pod | nindent 6 }}
       containers:
         - name: redis
-          image: {{ include "batonkv.imageName" (list $own.image.repository $own.image) }}
+          {{- /* CRI-O refuses a name that has no registry. */}}
+          {{- $repository := eq $own.image.repository "redis" | ternary "docker.io/library/redis" $own.image.repository }}
+          image: {{ include "batonkv.imageName" (list $repository $own.image) }}
           command: [redis-server]
           args: [
             --bind, {{ .Values.listenAddress | quote }},

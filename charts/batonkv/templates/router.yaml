@@ -18,8 +18,9 @@ spec:
       serviceAccountName: {{ $name }}-router
       {{- include "batonkv.podSpec" $pod | nindent 6 }}
       {{- include "batonkv.gracePeriod" $pod | nindent 6 }}
-      {{- with include "batonkv.generatedKeys" . }}
+      {{- if or (include "batonkv.generatedKeys" .) $own.initContainers }}
       initContainers:
+        {{- with include "batonkv.generatedKeys" . }}
         - name: fill-secret
           {{- include "batonkv.image" (list $ "router") | nindent 10 }}
           command: [batonkv, fill-secret]
@@ -32,6 +33,10 @@ spec:
           resources: {{- toYaml $own.resources | nindent 12 }}
           securityContext: {{- toYaml $.Values.securityContext | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
+        {{- end }}
+        {{- if $own.initContainers }}
+        {{- include "batonkv.initContainers" $pod | trim | nindent 8 }}
+        {{- end }}
       {{- end }}
       containers:
         - name: router
@@ -41,12 +46,25 @@ spec:
             - --kubernetes-namespace={{ .Release.Namespace }}
             - --kubernetes-selector=app.kubernetes.io/name=batonkv,app.kubernetes.io/instance={{ .Release.Name }},app.kubernetes.io/component in (prefill,decode)
             - --disaggregate={{ .Values.disaggregate }}
+            {{- with $own.queueSeconds }}
+            - --queue-timeout={{ . }}
+            {{- end }}
+            {{- with $own.idleSeconds }}
+            - --idle-timeout={{ int . }}
+            {{- end }}
+            {{- if include "batonkv.exposed" . }}
+            - --no-node-headers
+            {{- end }}
             {{- include "batonkv.args" $pod | nindent 12 }}
           env: {{- include "batonkv.env" $pod | nindent 12 }}
+          {{- with $own.envFrom }}
+          envFrom: {{ toJson . }}
+          {{- end }}
           ports:
             - { name: http, containerPort: 8000 }
           {{- include "batonkv.probes" (list . "/health") | trim | nindent 10 }}
-          resources: {{- toYaml $own.resources | nindent 12 }}
+          {{- $tokenizerSize := empty .Values.modelCache.downloadSize | ternary "" "256Mi" }}
+          resources: {{- include "batonkv.resources" (list . $own.resources $tokenizerSize) | nindent 12 }}
           securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts: {{- include "batonkv.volumeMounts" $pod | nindent 12 }}
