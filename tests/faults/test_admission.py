@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from random import Random
+from unittest.mock import patch
 
 import pytest
 from msgspec.structs import replace
@@ -177,3 +178,49 @@ async def test_a_nodes_queue_time_includes_the_wait_in_the_router(rig):
     node.core.decode.on_queue_time = waits_s.append
     await ending_order(rig, await rig.router(), a=request(8, 0, 60), b=request(8, 1))
     assert waits_s[0] < 0.1 and waits_s[1] > 2
+
+
+def test_at_five_times_its_capacity_a_split_fleet_keeps_its_throughput():
+    def replies_per_s(load):
+        """Of 80 requests; and the share of their prompts that was computed twice."""
+
+        async def scenario():
+            roles = "prefill", "decode", "decode"
+            cores = [rig.boot(role, 128, max_num_batched_tokens=256).core for role in roles]
+            fleet, clock = await rig.router(), asyncio.get_running_loop().time
+            started = clock()
+            await load(
+                lambda seed: rig.ask(fleet, request(100, seed, Random(seed).randint(20, 80)))
+            )
+            counts = [core.scheduler.cache.counts for core in cores]
+            twice = sum(each.prompt["computed"] + each.recomputed for each in counts) - 80 * 100
+            result.extend([80 / (clock() - started), twice / (80 * 100)])
+
+        rig, result = Rig(block_size=4, context=256), []
+        rig.play(scenario())
+        return result
+
+    async def in_turns(clients, ask):
+        async def client():
+            for seed in seeds:
+                await ask(seed)
+
+        seeds = iter(range(80))
+        await asyncio.gather(*(client() for _ in range(clients)))
+
+    async def at_rate(per_s, ask):
+        async with asyncio.TaskGroup() as clients:
+            for seed in range(80):
+                clients.create_task(ask(seed))
+                await asyncio.sleep(1 / per_s)
+
+    # Of 6, 8 and 12 clients, these numbers do best. Without admission, 12 keep a computed prompt
+    # ready for each gap, and compute 15% twice.
+    own, _ = replies_per_s(functools.partial(in_turns, 8))
+    with patch.object(Room, "takes", lambda room, ticket: True):
+        unadmitted, _ = replies_per_s(functools.partial(in_turns, 12))
+    overloaded, twice = replies_per_s(functools.partial(at_rate, 5 * max(own, unadmitted)))
+    print(
+        f"{overloaded / own:.1%} and {overloaded / unadmitted:.1%} of the peaks; {twice:.1%} twice"
+    )
+    assert twice < 0.02 and overloaded > 0.9 * own and overloaded > 0.8 * unadmitted
