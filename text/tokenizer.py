@@ -10,6 +10,7 @@ from ..common.errors import RequestError, StartupError
 from .chat import JsonObject
 from .detokenizer import Detokenizer
 from .formats import Formats
+from .formats.checking import checked
 from .formats.deepseek_prompt import DEEPSEEK_V32_TEMPLATE
 from .loading import load_tokenizer
 from .template import ChatTemplate
@@ -60,6 +61,8 @@ class Tokenizer:
             _check_syntax(source, "--chat-template" if chat_template else f"{folder}'s template")
         tokens = {token.content for token in backend.get_added_tokens_decoder().values()}
         formats = Formats.choose("\n".join(sources), tokens, tool_call_parser, reasoning_parser)
+        if not tool_call_parser:
+            formats = checked(formats, loaded)
         template = ChatTemplate(loaded, formats, template_defaults or {}) if sources else None
         return cls(backend, loaded.eos_token_id, formats, template)
 

@@ -16,7 +16,7 @@ from batonkv.text.reader import ChoiceReader, join_choices
 from batonkv.text.reply_form import ReplyForm
 from batonkv.text.tokenizer import Tokenizer
 
-from .models import save_byte_tokenizer
+from .models import CHAT_TEMPLATE, save_byte_tokenizer
 
 QUESTION = Message("user", "Hello")
 
@@ -128,3 +128,10 @@ def understood(read):
     (whole,) = join_choices(read)
     calls = [(call.name, json.loads(call.arguments)) for call in whole.calls]
     return whole.reasoning, whole.text, calls
+
+
+def template_of(*formats):
+    """A plain template in which these formats are detected."""
+    signs = " ".join(sign for form in formats for sign in form.signs)
+    start = "<|start|>assistant" * ("<|channel|>" in signs)
+    return f"{{# tools {signs} #}}{CHAT_TEMPLATE}{start}"

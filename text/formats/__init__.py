@@ -1,6 +1,5 @@
 """How each family of models writes tool calls and reasoning, and which of them a model uses."""
 
-import logging
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -22,9 +21,7 @@ from .minimax import MINIMAX_M2
 from .mistral import MISTRAL_ARGS, MISTRAL_LIST, MISTRAL_THINK
 from .pythonic import LFM2, PYTHONIC
 from .qwen import QWEN3_CODER
-from .think import THINK
-
-log = logging.getLogger(__name__)
+from .think import THINK, THINK_OPENED
 
 # A template has the first format whose signs it holds, so the more particular come first.
 CALL_FORMATS = (
@@ -32,7 +29,10 @@ CALL_FORMATS = (
     *(DEEPSEEK_V32, DEEPSEEK_V4, DEEPSEEK_V41, DEEPSEEK_V3, DEEPSEEK_V31),
     *(QWEN3_CODER, GLM45, GLM47, HERMES, PYTHONIC, LLAMA3_JSON),
 )
-REASONING_FORMATS = (CHANNELS, GEMMA4_THOUGHT, MISTRAL_THINK, GRANITE_TAGS, GRANITE_PHRASES, THINK)
+REASONING_FORMATS = (
+    *(CHANNELS, GEMMA4_THOUGHT, MISTRAL_THINK, GRANITE_TAGS, GRANITE_PHRASES),
+    *(THINK, THINK_OPENED),
+)
 
 Format = TypeVar("Format", CallFormat, ReasoningFormat)
 
@@ -46,6 +46,7 @@ class Formats:
     tool_call_parser: str
     reasoning_parser: str | None  # None where the template shows no reasoning
     template: str
+    is_guess: bool  # the template takes tools, and writes calls in no format that we know
 
     @classmethod
     def choose(
@@ -56,21 +57,20 @@ class Formats:
         reasoning_parser: str | None = None,
     ) -> "Formats":
         """`tokens` are the tokenizer's added ones. A flag overrides what the template shows."""
-        calls = _chosen(CALL_FORMATS, template, tool_call_parser, "--tool-call-parser")
+        # Mistral's two forms have one name, and only the newer has a token for [ARGS].
+        signs = " ".join([template, *tokens]) if tool_call_parser else template
+        calls = _chosen(CALL_FORMATS, signs, tool_call_parser, "--tool-call-parser")
         if not tool_call_parser and not re.search(r"\btools\b", template):
             # Distilled models have their teacher's template, but never learnt its calls.
             calls = calls if calls and calls.opener in tokens else HERMES
-        elif calls is None:
-            log.warning(
-                "the chat template writes tool calls in a format that is not known, so they are "
-                "read as hermes and may come back as text; --tool-call-parser chooses another"
-            )
+        is_guess = calls is None
         calls = calls or HERMES
         reasoning = _chosen(REASONING_FORMATS, template, reasoning_parser, "--reasoning-parser")
         if calls is OPENAI:  # its calls are messages on a channel
             reasoning, reasoning_parser = CHANNELS, None
         shown = reasoning_parser or (reasoning.names[0] if reasoning else None)
-        return cls(calls, reasoning or THINK, tool_call_parser or calls.names[0], shown, template)
+        name = tool_call_parser or calls.names[0]
+        return cls(calls, reasoning or THINK, name, shown, template, is_guess)
 
     def history(self, turns: Turns) -> Turns:
         """The same turns, with call ids and reasoning as the model's template expects them."""

@@ -36,6 +36,7 @@ def _dsml(name: str, sign: str, section: str, prefix: str = "｜DSML｜") -> Cal
     arguments = TaggedArguments(
         f'{parameter}"true">',
         f"</{prefix}parameter>",
+        ends=(f"</{prefix}invoke>", f"</{prefix}{section}>"),
         after="\n",
         json_opener=f'{parameter}"false">',
     )

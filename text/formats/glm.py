@@ -11,7 +11,12 @@ GLM45 = CallFormat(
     opener="<tool_call>",
     call=NamedCall(
         "{name}\n",
-        TaggedArguments("<arg_key>{key}</arg_key>\n<arg_value>", "</arg_value>", after="\n"),
+        TaggedArguments(
+            "<arg_key>{key}</arg_key>\n<arg_value>",
+            "</arg_value>",
+            ends=("</tool_call>",),
+            after="\n",
+        ),
     ),
     closer="</tool_call>",
 )

@@ -37,6 +37,9 @@ class ChannelParser:
         self._held += text
         parts = {"thoughts": "", "answer": ""}
         while self._kind or self._read_header(parts):
+            if self._kind == "call":  # it ends the reply, and its strings may hold anything
+                parts["answer"], self._held = parts["answer"] + self._held, ""
+                break
             hits = [(at, end) for end in _ENDS if (at := self._held.find(end)) >= 0]
             at, end = min(hits) if hits else (settled_length(self._held, _ENDS), "")
             parts[self._kind] += self._held[:at]
@@ -61,6 +64,7 @@ class ChannelParser:
         self._held, self._kind = body, "answer"
         if recipient := _RECIPIENT.search(header):
             parts["answer"] += f"{OPENAI.opener}{recipient[1]} <|constrain|>json{_MESSAGE}"
+            self._kind = "call"
             return True
         if f"{_CHANNEL}analysis" in header:
             self._kind = "thoughts"

@@ -10,7 +10,12 @@ MINIMAX_M2 = CallFormat(
     before="\n",
     call=NamedCall(
         '<invoke name="{name}">\n',
-        TaggedArguments('<parameter name="{key}">', "</parameter>", after="\n"),
+        TaggedArguments(
+            '<parameter name="{key}">',
+            "</parameter>",
+            ends=("</invoke>", "</minimax:tool_call>"),
+            after="\n",
+        ),
         "</invoke>",
     ),
     between="\n",

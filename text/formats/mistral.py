@@ -35,13 +35,14 @@ def _with_thoughts(turns: Turns, template: str) -> Turns:
 
 
 _NAMED = NamedCall("{name}[ARGS]", JsonArguments(), other_heads=("{name}[CALL_ID]{id}[ARGS]",))
+_UNMARKED = NamedCall("{name}", JsonArguments())
 
 MISTRAL_ARGS = CallFormat(
     names=("mistral",),
     signs=("[TOOL_CALLS]", "[ARGS]"),
     opener="[TOOL_CALLS]",
     call=_NAMED,
-    other_calls=(JsonCall(),),
+    other_calls=(JsonCall(), _UNMARKED),
     history=_with_short_ids,
 )
 
@@ -53,7 +54,7 @@ MISTRAL_LIST = CallFormat(
     call=JsonCall(),
     between=", ",
     after="]",
-    other_calls=(_NAMED,),
+    other_calls=(_NAMED, _UNMARKED),
     history=_with_short_ids,
 )
 

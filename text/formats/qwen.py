@@ -11,7 +11,13 @@ QWEN3_CODER = CallFormat(
     before="\n",
     call=NamedCall(
         "<function={name}>\n",
-        TaggedArguments("<parameter={key}>", "</parameter>", padding="\n", after="\n"),
+        TaggedArguments(
+            "<parameter={key}>",
+            "</parameter>",
+            ends=("</function>", "</tool_call>"),
+            padding="\n",
+            after="\n",
+        ),
         "</function>",
     ),
     after="\n",

@@ -1,5 +1,7 @@
 """Thoughts between `<think>` tags, as most reasoning models write them."""
 
+from dataclasses import replace
+
 from ..reasoning import ReasoningFormat
 
 THINK = ReasoningFormat(
@@ -21,3 +23,6 @@ THINK = ReasoningFormat(
     opener="<think>",
     closer="</think>",
 )
+
+# Some templates only open them.
+THINK_OPENED = replace(THINK, signs=("<think>",))

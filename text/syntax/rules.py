@@ -115,14 +115,13 @@ class Rules:
         """Text, then the marker, which is all that may come once there are so many tokens."""
         if not tokens:
             return self.exact(marker)
-        limit = f"[max_tokens={tokens}]"
-        if self._vocabulary.split(marker)[0] in self._vocabulary.markers:
-            return f"{self.rule('TEXT', limit)} {self.exact(marker)}"
-        # Text runs on to the last character of a marker that is spelt out.
-        text = self.text_without([marker])
-        closing = self.rule(f"{text} & (TEXT {literal(marker[:-1])})", limit)
-        cut = self.rule(text, limit)
-        return either([f"{closing} {literal(marker[-1])}", f"{cut} {self.exact(marker)}"])
+        text = self.rule(self.text_without([marker]), f"[max_tokens={tokens}]")
+        endings = [f"{text} {self.exact(marker)}"]
+        if tokens > 1:
+            # At the limit, every lexeme that is still open counts as complete. This one is gone
+            # by then, or the marker could be left out.
+            endings.append(self.rule(f"TEXT {literal(marker)}", f"[lazy,max_tokens={tokens - 1}]"))
+        return either(endings)
 
     def any_marker_but(self, text: str) -> str:
         """Any token that `TEXT` does not match, but for those in `text`."""

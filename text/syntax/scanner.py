@@ -20,7 +20,7 @@ Emit = Callable[[str], object]
 _LONGEST_MATCH = 1024  # a match in progress is tried again with each token
 _SPACE = re.compile(r"\s*")
 _BLANKS = {
-    "{name}": r"\s*+(?P<name>[\w.:/ -]{1,257}?)",
+    "{name}": r"\s*+(?P<name>[\w.:/ -]{1,257})",
     "{key}": r"(?P<key>[^\n<>]{1,256}?)",
     "{index}": r"\d+\s*+",
     "{id}": r"\w+",
@@ -49,6 +49,11 @@ class Scanner:
         """Returns the text that has been read and kept."""
         read, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
         return read
+
+    def unread(self, text: str) -> None:
+        """`text` is what was read last. It may have been forgotten since."""
+        kept = max(self.at - len(text), 0)
+        self.text, self.at = self.text[:kept] + text + self.text[self.at :], kept
 
     def more(self) -> Steps[None]:
         if self.ended:
@@ -93,8 +98,8 @@ class Scanner:
                 return
             yield
 
-    def until(self, markers: Sequence[str], emit: Emit) -> Steps[None]:
-        """Emit the text up to the next marker, and pass over that."""
+    def until(self, markers: Sequence[str], emit: Emit) -> Steps[str]:
+        """Emit the text up to the next marker. Pass over that, and return it."""
         while not (found := _any_of(*markers).search(self.text, self.at)):
             rest = self.text[self.at :]
             settled = len(rest) if self.ended else settled_length(rest, markers)
@@ -103,6 +108,7 @@ class Scanner:
             yield from self.more()
         emit(self.text[self.at : found.start()])
         self.at = found.end()
+        return found[0]
 
     def match(self, pattern: str, before: str = "") -> Steps[dict[str, str] | None]:
         """Pass over a format's fixed text, with any white space, and return what fills its blanks.

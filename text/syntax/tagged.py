@@ -19,6 +19,7 @@ _WORDS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "Non
 class TaggedArguments:
     opener: str  # with the blank {key}
     closer: str
+    ends: Sequence[str]  # what may follow the last argument
     padding: str = ""  # on each side of a value, and no part of it
     after: str = ""  # follows each closer
     json_opener: str = ""  # replaces the opener, where a format says which values are no strings
@@ -79,12 +80,31 @@ class TaggedArguments:
             is_text = "string" in types and kind not in types and len(start) == _LONGEST_SCALAR
         if is_text:
             emit('"')
-            yield from scanner.until(closers, lambda text: emit(escaped(text)))
+            yield from self._read_string(scanner, closers, lambda text: emit(escaped(text)))
             emit('"')
         else:
             pieces: list[str] = []
             yield from scanner.until(closers, pieces.append)
             emit(typed("".join(pieces), types))
+
+    def _read_string(self, scanner: Scanner, closers: Sequence[str], emit: Emit) -> Steps[None]:
+        """A file of XML may hold the closer. The real one has one of the format's tags after it."""
+        tags = self.opener.partition("{")[0].rstrip('"'), *self.ends
+        while True:
+            held = [(yield from scanner.until(closers, emit))]
+            yield from scanner.run(emit=held.append)
+            try:
+                tag = yield from scanner.take(*tags)
+            except EndOfText:
+                return
+            scanner.unread(tag)
+            if tag:
+                return
+            text = "".join(held)
+            if self.padding and text.endswith(self.padding):  # the real closer may come next
+                text = text.removesuffix(self.padding)
+                scanner.unread(self.padding)
+            emit(text)
 
     def _members(self, rules: Rules, schema: Schema) -> str:
         keys, others = schema.members()
