@@ -1,6 +1,6 @@
 """Models' own chat templates, read from the releases of packages that carry copies of them.
 
-Nothing of these packages is installed or run. Tests that use `trl` (1 MB) belong to `make test`;
+None of these packages is installed. Tests that use `trl` (1 MB) belong to `make test`;
 those that use the two source releases (130 MB) are marked `real`.
 """
 

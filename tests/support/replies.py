@@ -39,12 +39,12 @@ _END_OF_TURN = re.compile(
 )
 
 
-def save_tokenizer(folder, markers=MARKERS, base=None):
+def save_tokenizer(folder, markers=MARKERS, base=None, special=True):
     """With one token for each byte, unless `base` is a folder with a real vocabulary."""
     if base is None:
         save_byte_tokenizer(folder)
     tokenizer = AutoTokenizer.from_pretrained(base or folder)
-    tokenizer.add_tokens(list(markers), special_tokens=True)
+    tokenizer.add_tokens(list(markers), special_tokens=special)
     tokenizer.bos_token = "<|endoftext|>"
     tokenizer.save_pretrained(folder)
     return folder
@@ -62,16 +62,18 @@ def turn(calls=(), text="", thoughts=None):
 class Model:
     """A tokenizer and a template, without weights."""
 
-    def __init__(self, folder, template, tool_call_parser=None, reasoning_parser=None, **variables):
+    def __init__(
+        self, folder, template, tool_call_parser=None, trust_remote_code=False, **variables
+    ):
         self.tokenizer = Tokenizer.load(
             folder,
             template,
             tool_call_parser,
-            reasoning_parser=reasoning_parser,
+            trust_remote_code=trust_remote_code,
             template_defaults=variables,
         )
         self.formats, self.eos = self.tokenizer.formats, self.tokenizer.eos_token_id
-        self.grammar_tokenizer = load_grammar_tokenizer(folder, self.eos)
+        self.grammar_tokenizer = load_grammar_tokenizer(folder, self.eos, trust_remote_code)
 
     def render(self, messages, **chat):
         return self.tokenizer.template.render(Chat(messages=messages, **chat))

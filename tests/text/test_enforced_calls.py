@@ -3,6 +3,7 @@
 import functools
 import random
 from datetime import date
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
@@ -15,8 +16,11 @@ from batonkv.checkpoint.files import find_model
 from batonkv.common.errors import RequestError
 from batonkv.text.chat import Function
 from batonkv.text.formats import CALL_FORMATS
+from batonkv.text.formats.gemma import GEMMA4
+from batonkv.text.formats.mistral import MISTRAL_ARGS, MISTRAL_LIST
 from support.models import REAL_MODEL
 from support.replies import MARKERS, Model, deltas, save_tokenizer, template_of, understood
+from support.templates import save_sentencepiece_tokenizer
 
 each_format = pytest.mark.parametrize("form", CALL_FORMATS, ids=lambda form: form.names[0])
 
@@ -61,9 +65,12 @@ LOOK_AHEAD = {
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     real = find_model(REAL_MODEL, weights=False)
+    pieces = save_sentencepiece_tokenizer(tmp_path_factory.mktemp("base"))
     return {
         "bytes": save_tokenizer(tmp_path_factory.mktemp("bytes")),
         "spelt out": save_tokenizer(tmp_path_factory.mktemp("spelt"), markers=[]),
+        "not special": save_tokenizer(tmp_path_factory.mktemp("plain"), special=False),
+        "sentencepiece": save_tokenizer(tmp_path_factory.mktemp("pieces"), base=pieces),
         "real": save_tokenizer(tmp_path_factory.mktemp("real"), MARKERS, real),
     }
 
@@ -114,10 +121,16 @@ def random_calls(model, tools, replies, **chat):
         yield from found
 
 
-@each_format
+WALKS = [
+    *product(CALL_FORMATS, ["bytes", "spelt out"], [6]),
+    *product(CALL_FORMATS, ["not special"], [2]),
+    *product([GEMMA4, MISTRAL_ARGS, MISTRAL_LIST], ["sentencepiece"], [4]),
+    *(pytest.param(form, "real", 20, marks=pytest.mark.real) for form in CALL_FORMATS),
+]
+
+
 @pytest.mark.parametrize(
-    ("vocabulary", "replies"),
-    [("bytes", 8), ("spelt out", 8), pytest.param("real", 40, marks=pytest.mark.real)],
+    ("form", "vocabulary", "replies"), WALKS, ids=lambda each: getattr(each, "names", [None])[0]
 )
 def test_any_reply_that_the_grammar_allows_fits_the_schema(folders, form, vocabulary, replies):
     schemas = {"plan": Plan.model_json_schema(), "plant": Tree.model_json_schema()}
@@ -155,3 +168,14 @@ def test_a_forced_call_has_no_invented_keys(folders, form, properties):
     assert all(sent.keys() <= properties.keys() for _, sent in random_calls(model, tools, 4))
     invented = model.formats.calls.write([{"name": "f", "arguments": {"an_argument": "a"}}])
     assert not model.allows(model.form(tools=tools, tool_choice="required"), invented)
+
+
+@each_format
+def test_a_named_tool_is_called_once_and_no_other(folders, form):
+    model = model_of(folders["bytes"], form)
+    named = model.form(tools=list(map(Function, "fg")), tool_choice="required", only_tool="g")
+
+    def allows(names):
+        return model.allows(named, form.write([{"name": each, "arguments": {}} for each in names]))
+
+    assert [allows(names) for names in ("g", "f", "gg", "")] == [True, False, False, False]

@@ -29,6 +29,7 @@ TEMPLATES = {
     "trl/gemma4": ("gemma4", "gemma4"),
     "trl/mistral_medium_3_5": ("mistral", "mistral"),
     "trl/lfm2_2_5_v4": ("lfm2", "deepseek_r1"),
+    "trl/olmo3_instruct": ("olmo3", None),
     "trl/gptoss": ("openai", "openai_gptoss"),
     "llama.cpp/deepseek-ai-DeepSeek-V3.2": ("deepseek_v32", "deepseek_r1"),
     "llama.cpp/deepseek-ai-DeepSeek-V4": ("deepseek_v4", "deepseek_r1"),

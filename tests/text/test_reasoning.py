@@ -2,12 +2,21 @@
 
 import pytest
 
-from batonkv.text.chat import Function
+from batonkv.checkpoint.files import find_model
+from batonkv.text.chat import Function, Message
 from batonkv.text.formats import REASONING_FORMATS
 from batonkv.text.formats.harmony import CHANNELS
 from batonkv.text.options import Options, StructuredOutputs
-from support.real_templates import real_template, trl_template
-from support.replies import Model, deltas_of_pieces, save_tokenizer, template_of, understood
+from support.real_templates import trl_template
+from support.replies import (
+    QUESTION,
+    Model,
+    deltas_of_pieces,
+    save_tokenizer,
+    template_of,
+    turn,
+    understood,
+)
 
 FINAL = "<|channel|>final<|message|>"
 
@@ -52,11 +61,18 @@ def test_thoughts_are_split_off_whoever_opens_them(folder, name, thinking, reply
 
 
 @pytest.mark.real
-def test_granites_answer_loses_its_tags(folder):
-    template = real_template("llama.cpp", "ibm-granite-granite-3.3-2B-Instruct")
-    model = Model(folder, template, enable_thinking=True)
+def test_granite_with_its_own_tokenizer_thinks_calls_and_sees_its_earlier_calls():
+    model = Model(find_model("ibm-granite/granite-3.3-2b-instruct", weights=False), None)
+    assert model.render([QUESTION], thinking=True) != model.render([QUESTION], thinking=False)
     reply = "<think>Hm.</think><response>Yes.</response>"
-    assert model.read(model.form(), reply) == ("Hm.", "Yes.", [])
+    assert model.read(model.form(thinking=True), reply) == ("Hm.", "Yes.", [])
+
+    tools, calls = [Function("f", parameters={"type": "object"})], [("f", {"at": 7})]
+    written = '<|tool_call|>[{"name": "f", "arguments": {"at": 7}}]'
+    assert model.read(model.form(tools=tools), written) == ("", "", calls)
+    assert model.allows(model.form(tools=tools, tool_choice="required"), written)
+    result = Message("tool", "Done.", tool_call_id="call00000")
+    assert written in model.render([QUESTION, turn(calls), result], tools=tools)
 
 
 def test_a_call_ends_thoughts_that_were_left_open_but_a_mention_of_one_does_not(folder):
@@ -90,6 +106,9 @@ def test_a_model_that_would_think_on_is_made_to_answer(either_folder, form, open
     assert model.allows(roomy, opener + "x" * budget + form.closer + answer * 50)
     assert model.allows(reply, answer * 20) == (not opened)
     written = opener + "x" * budget + form.closer + answer
+    # A node that takes a stream over reads all its tokens at once.
+    assert model.allows(reply, written)
+    assert not model.allows(reply, opener + "x" * (budget + 1) + form.closer + answer)
     assert model.read(reply, written) == ("x" * budget, "Yes.", [])
 
 

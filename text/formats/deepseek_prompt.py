@@ -15,7 +15,8 @@ To call tools, end your reply with one block of this form. It may hold several c
 </｜DSML｜function_calls>
 
 Write a string as it is, with string="true". Write any other value as JSON, with string="false".
-Results come back in <function_results>. These are the tools, as JSON schemas:
+Results come back in <function_results>. In thinking mode, think about them before you go on.
+These are the tools, as JSON schemas:
 <functions>
 {% for tool in tools %}{{ tool.function | tojson }}
 {% endfor %}</functions>
@@ -50,6 +51,7 @@ Results come back in <function_results>. These are the tools, as JSON schemas:
         {{- '\n\n' + turn.content if previous == 'system' else turn.content -}}
         {%- if tools and loop.first %}{{ '\n\n' + offer() }}{% endif -%}
     {%- elif turn.role == 'user' -%}
+        {%- if previous in ('user', 'tool') %}{{ reply_after(previous, false) }}{% endif -%}
         {{- '<｜User｜>' + turn.content -}}
     {%- elif turn.role == 'tool' -%}
         {%- if previous != 'tool' %}{{ '\n\n<function_results>' }}{% endif -%}
