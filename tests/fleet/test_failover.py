@@ -45,6 +45,7 @@ CODE_SCHEMA = {
 KINDS = [
     {"seed": 7, "n": 3},
     {"seed": 8, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "logprobs": 1},
+    {"seed": 11, "logit_bias": {67: 9, 68: 9}, "bad_words": ["aaa", "bab"]},  # 67 is "a"
     {
         "seed": 9,
         "structured_outputs": {"regex": "([a-f]{3}-[0-9]){30}"},

@@ -118,6 +118,9 @@ def test_two_releases_hand_off_and_fail_over(released, today, slow_model, tmp_pa
         within_a_release = hand_off_each_kind(front, prefill, leaving, "within")
         undisturbed = stream("undisturbed").read().tokens[0]
         assert len(undisturbed) == TOKENS
+        if direction == "upgrade":  # the released node would drop the field, and say the word
+            refusal = front.post("/v1/completions", prompt="a", bad_words=["a"])
+            assert refusal.json()["error"]["param"] == "bad_words"
         assert_sampled(slow_model, prompt, undisturbed, 5)
 
         drained = stream("drained").read(33)
