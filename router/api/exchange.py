@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ...common.errors import RequestError
 from ...protocol.generation import Token
 from ...text.reader import ChoiceReader, Delta
 from ..contract import Caller, Fleet, Run
@@ -19,6 +20,8 @@ _RUNS_AT_ONCE = 128  # or a request with many prompts would overflow a node's qu
 # One reply does this much, then lets the others have the event loop.
 _TOKENS_A_TURN = 128
 _BYTES_A_TURN = 256 << 10
+_MAX_KEPT_BYTES = 1 << 30  # of a reply that is not streamed
+_TOKEN_BYTES, _SCORE_BYTES = 400, 100  # roughly what each takes in memory
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -45,6 +48,7 @@ class Exchange(Response):
         self._names_nodes = names_nodes
         self._runs: list[Run] = []
         self._deltas: list[Delta] = []  # of a reply that is not streamed
+        self._kept_bytes = 0
         self._opening = asyncio.Lock()
         self._stream_open = self._writing_long = False
         self._quiet = True
@@ -115,6 +119,7 @@ class Exchange(Response):
         reply, job = self._reply, self._reply.jobs[index]
         n = job.request.sampling.n
         readers = [ChoiceReader(job.reading, index * n + choice) for choice in range(n)]
+        token_bytes = _TOKEN_BYTES + _SCORE_BYTES * (job.request.sampling.logprobs or 0)
         async for tokens in run:
             events = b""
             for token in tokens:
@@ -130,6 +135,7 @@ class Exchange(Response):
                     run.stop_choice(token.choice)
                 reply.usage.output_tokens += 1
                 if not reply.stream:
+                    self._keep(token_bytes)
                     self._deltas.append(delta)
                 elif len(events := events + reply.events(delta)) >= _BYTES_A_TURN:
                     self._tokens_this_turn = _TOKENS_A_TURN
@@ -140,6 +146,12 @@ class Exchange(Response):
         reply.usage.cached_tokens += run.cached_tokens
         run.close()
 
+    def _keep(self, size: int) -> None:
+        self._kept_bytes += size
+        if self._kept_bytes > _MAX_KEPT_BYTES:
+            message = "the reply has grown too large to send whole; stream it, or ask for less"
+            raise RequestError(message, code="reply_too_large")
+
     async def _next_turn(self) -> None:
         async with self._turn:  # its runs take turns too, or each would add one to the same pass
             await asyncio.sleep(0)
@@ -147,6 +159,8 @@ class Exchange(Response):
 
     async def _take_prompt_scores(self, job: int, token: Token) -> Token:
         assert token.prompt_logprobs is not None
+        if not self._reply.stream:
+            self._keep(_SCORE_BYTES * sum(1 + len(each.top) for each in token.prompt_logprobs))
         async with self._turn:  # one thread a reply
             await asyncio.to_thread(self._reply.take_prompt_scores, job, token.prompt_logprobs)
         return replace(token, prompt_logprobs=None)

@@ -95,3 +95,18 @@ def test_a_backlog_of_tokens_is_read_in_turns_however_many_prompts_it_is_for(tin
     exchange = Measured(tiny_model, **fields)
     assert sum(len(choice["text"]) for choice in exchange.choices()) == 16 * 8 * 40
     assert exchange.most_tokens <= 256
+
+
+@pytest.mark.parametrize(
+    "wide",
+    [
+        {"prompt": ["a", "b"], "n": 2, "max_tokens": 30},
+        {"prompt": "a", "max_tokens": 30, "logprobs": 20},
+        {"prompt": ids(30), "max_tokens": 1, "logprobs": 20, "echo": True},
+    ],
+)
+def test_a_reply_too_large_to_keep_is_stopped_and_may_be_streamed(tiny_model, monkeypatch, wide):
+    monkeypatch.setattr("batonkv.router.api.exchange._MAX_KEPT_BYTES", 40_000)
+    assert json.loads(Measured(tiny_model, **wide).body)["error"]["code"] == "reply_too_large"
+    assert Measured(tiny_model, **wide, stream=True).choices()[-1]["finish_reason"] == "length"
+    assert Measured(tiny_model, prompt="a", max_tokens=30).choices()
