@@ -270,6 +270,15 @@ def test_reasoning_may_be_kept_out_of_the_reply(api):
         assert message == {"role": "assistant", "content": "Yes"}
 
 
+def test_thoughts_are_signed_so_that_clients_send_them_back_as_thoughts(api):
+    api.say("<think>Hm.</think>Yes")
+    messages = anthropic.Anthropic(base_url=api.url, api_key="none", max_retries=0).messages
+    request = {"model": MODEL_NAME, "messages": [HI], "max_tokens": 99}
+    with messages.stream(**request) as stream:
+        for reply in (stream.get_final_message(), messages.create(**request)):
+            assert (reply.content[0].thinking, reply.content[0].signature) == ("Hm.", "unsigned")
+
+
 def test_no_tokens_at_all_warms_the_cache_and_the_client_finds_the_request_id(api):
     messages = anthropic.Anthropic(base_url=api.url, api_key="none", max_retries=0).messages
     request = {"model": MODEL_NAME, "messages": [HI], "max_tokens": 0}

@@ -49,6 +49,8 @@ class AnthropicMessage(Struct):
     role: Literal["assistant"] = "assistant"
 
 
+# Nothing checks it, but without one, clients drop a thought or send it back as someone's text.
+_SIGNATURE = "unsigned"
 _STOP_REASONS = {None: None, "stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTA_FIELDS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -86,11 +88,13 @@ class MessagesReply(BlockReply):
 
     def _block_grew(self, block: Block, text: str) -> bytes:
         kind, key = _DELTA_FIELDS[block.kind]
-        change = {"type": kind, key: text}
-        return named_event({"type": "content_block_delta", "index": block.index, "delta": change})
+        return _delta_event(block, {"type": kind, key: text})
 
     def _block_ended(self, block: Block) -> bytes:
-        return named_event({"type": "content_block_stop", "index": block.index})
+        stop = named_event({"type": "content_block_stop", "index": block.index})
+        if block.kind != "reasoning":
+            return stop
+        return _delta_event(block, {"type": "signature_delta", "signature": _SIGNATURE}) + stop
 
     def _body(self) -> AnthropicMessage:
         usage, last = self.usage, self.last
@@ -98,7 +102,7 @@ class MessagesReply(BlockReply):
         return AnthropicMessage(
             f"msg_{self._context.request_id}",
             self._context.model,
-            [_content(block, block.text) for block in self.blocks],
+            [_content(block, block.text, _SIGNATURE) for block in self.blocks],
             "stop_sequence" if at_stop_string else _STOP_REASONS[last.finish],
             last.stop if at_stop_string else None,
             MessageUsage(
@@ -107,9 +111,13 @@ class MessagesReply(BlockReply):
         )
 
 
-def _content(block: Block, text: str) -> OutputBlock:
+def _delta_event(block: Block, change: JsonObject) -> bytes:
+    return named_event({"type": "content_block_delta", "index": block.index, "delta": change})
+
+
+def _content(block: Block, text: str, signature: str = "") -> OutputBlock:
     if block.kind != "call":
-        return TextBlock(text) if block.kind == "text" else ThinkingBlock(text)
+        return TextBlock(text) if block.kind == "text" else ThinkingBlock(text, signature)
     return ToolUseBlock(block.call_id, block.name, parsed_arguments(text))
 
 
