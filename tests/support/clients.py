@@ -34,7 +34,7 @@ def python_with(library):
     folder = TOOLS / f"{library}-{requirements[0].rpartition('==')[2]}"
     python = folder / "bin" / "python"
     create = [sys.executable, "-m", "venv", "--without-pip", folder]
-    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"]
+    pip = [sys.executable, "-m", "pip", "--python", python, "install"]
     _install(folder, create, [*pip, *requirements])
     return python
 
