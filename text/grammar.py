@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import llguidance
@@ -21,6 +22,7 @@ from .vocabulary import Vocabulary
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _ADMIT_KEYS = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
+_MOST_ARGUMENTS = 3000  # of all tools together; llguidance has room for about twice as many
 # A schema is the client's, and any part of it may have the wrong type.
 _BAD_SCHEMA = (ValueError, TypeError, AttributeError, RecursionError)
 
@@ -48,6 +50,11 @@ class ReplyGrammar:
     def _forced(self) -> bool:
         """Whether free text is ruled out."""
         return self.required or self.wanted is not None
+
+    @cached_property
+    def _too_many_arguments(self) -> bool:
+        listed = [(tool.parameters or {}).get("properties") for tool in self.tools]
+        return sum(len(each) for each in listed if isinstance(each, dict)) > _MOST_ARGUMENTS
 
     def write(self) -> str | None:
         if not self.enforces_form:
@@ -95,7 +102,7 @@ class ReplyGrammar:
 
     def _schemas(self, tool: Function) -> Iterator[Schema]:
         """What to enforce for a tool: the first of these that can be."""
-        if tool.strict or self._forced:
+        if tool.strict or (self._forced and not self._too_many_arguments):
             schema = _closed(_ANY_OBJECT | (tool.parameters or _NO_ARGUMENTS))
             yield Schema.of_tool(schema, bool(tool.strict))
             if tool.strict:

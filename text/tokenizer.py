@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from .formats.deepseek_prompt import DEEPSEEK_V32_TEMPLATE
 from .loading import load_tokenizer
 from .template import ChatTemplate
 from .vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
 
 
 class Tokenizer:
@@ -63,6 +66,9 @@ class Tokenizer:
         formats = Formats.choose("\n".join(sources), tokens, tool_call_parser, reasoning_parser)
         if not tool_call_parser:
             formats = checked(formats, loaded)
+        if sources:
+            names = formats.tool_call_parser, formats.reasoning_parser or "none"
+            log.info("tool calls are read as %s, and reasoning as %s", *names)
         template = ChatTemplate(loaded, formats, template_defaults or {}) if sources else None
         return cls(backend, loaded.eos_token_id, formats, template)
 

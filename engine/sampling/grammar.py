@@ -82,7 +82,8 @@ class Grammars:
         if progress.seconds_left < 0:
             raise ValueError(f"it takes over {_SECONDS_A_TOKEN * 1000:g} ms a token")
         if matcher.is_error():
-            raise ValueError(matcher.get_error().partition("\n")[0])
+            reason = matcher.get_error().partition("\n")[0]
+            raise ValueError("it has too many rules" if "symbols.len()" in reason else reason)
 
         # Cut or padded to the model's vocabulary. The request says which tokens may end it.
         allowed = np.unpackbits(packed, count=vocab_size, bitorder="little")

@@ -14,7 +14,7 @@ import pytest
 
 from batonkv.checkpoint.files import find_model
 from batonkv.common.errors import RequestError
-from batonkv.text.chat import Function
+from batonkv.text.chat import MAX_TOOLS, Function
 from batonkv.text.formats import CALL_FORMATS
 from batonkv.text.formats.gemma import GEMMA4
 from batonkv.text.formats.mistral import MISTRAL_ARGS, MISTRAL_LIST
@@ -179,3 +179,16 @@ def test_a_named_tool_is_called_once_and_no_other(folders, form):
         return model.allows(named, form.write([{"name": each, "arguments": {}} for each in names]))
 
     assert [allows(names) for names in ("g", "f", "gg", "")] == [True, False, False, False]
+
+
+@each_format
+def test_of_more_tools_than_a_grammar_can_hold_one_is_still_called(folders, form):
+    def tool(number):
+        keys = {f"key{number}_{each}": {"type": "integer"} for each in range(9)}
+        return Function(f"f{number}", parameters={"type": "object", "properties": keys})
+
+    model = model_of(folders["bytes"], form)
+    reply = model.form(tools=list(map(tool, range(MAX_TOOLS))), tool_choice="required")
+    for name, allowed in (("f1000", True), ("g", False)):
+        call = form.write([{"name": name, "arguments": {"key1000_1": 1}}])
+        assert model.allows(reply, call) == allowed

@@ -60,7 +60,7 @@ class NamedCall:
     head: str  # with the blank {name}, and perhaps {index} or {id}
     arguments: Arguments
     tail: str = ""
-    other_heads: Sequence[str] = ()
+    other_heads: Sequence[str] = ()  # they differ from the head on one side of the name
 
     @property
     def fixed_texts(self) -> Sequence[str]:
@@ -81,8 +81,14 @@ class NamedCall:
         return False
 
     def rule(self, rules: Rules, name: str, schema: Schema) -> str:
-        heads = (rules.fixed(head, name=literal(name)) for head in (self.head, *self.other_heads))
-        return f"{either(heads)} {self.arguments.rule(rules, schema)} {rules.fixed(self.tail)}"
+        # One alternative for each tool, since the parser can follow only so many at once.
+        sides = zip(*(head.split("{name}") for head in (self.head, *self.other_heads)), strict=True)
+        before, after = (
+            rules.rule(" | ".join(dict.fromkeys(map(rules.fixed, side)))) if any(side) else ""
+            for side in sides
+        )
+        arguments = self.arguments.rule(rules, schema)
+        return f"{before} {literal(name)} {after} {arguments} {rules.fixed(self.tail)}"
 
     def write(self, name: str, arguments: Any, index: int) -> str:
         if not isinstance(arguments, dict):  # they were cut off
