@@ -19,7 +19,7 @@ test: .venv/testing
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(PYTEST_FLAGS)
 
 test-real: .venv/testing
-	$(BIN)/python tests/support/programs.py
+	$(BIN)/python tests/support/programs.py --real
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m real
 
 # With GPU_PYTHON=python3 it installs nothing, and uses the packages that this Python has.

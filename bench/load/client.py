@@ -1,10 +1,9 @@
 """Streamed completions, timed. Whatever goes wrong becomes a request's error."""
 
 import asyncio
-import resource
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +13,7 @@ from msgspec import Struct
 
 from ...common.errors import StartupError
 from ..latency import Outcome
+from ..processes import allow_many_sockets
 
 
 @dataclass(frozen=True)
@@ -130,9 +130,7 @@ def _error_text(body: bytes) -> str:
 @asynccontextmanager
 async def connect(server: Server) -> AsyncIterator[Client]:
     """A client whose server has already answered one short request."""
-    with suppress(ValueError, OSError):  # each request in flight takes a descriptor
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_sockets()
     headers = {"content-type": "application/json"}
     if server.api_key:
         headers["authorization"] = f"Bearer {server.api_key}"

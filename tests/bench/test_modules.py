@@ -3,7 +3,16 @@
 import pytest
 from msgspec.structs import replace
 
-from batonkv.bench import handoff, lookup, paper, placement, router, scheduling, transfer
+from batonkv.bench import (
+    handoff,
+    lookup,
+    neighbours,
+    paper,
+    placement,
+    router,
+    scheduling,
+    transfer,
+)
 from batonkv.protocol.generation import Request, Sampling
 from support.programs import program
 
@@ -46,6 +55,11 @@ def test_the_hand_off_benchmark_runs(tiny_model, capsys):
     handoff.main(str(tiny_model), tokens=40, threads=1, repeats=1, idle_s=0)
     printed = capsys.readouterr().out
     assert all(f"role {role}" in printed for role in ("both", "prefill", "decode"))
+
+
+def test_the_neighbours_benchmark_runs(tiny_model, capsys):
+    neighbours.main(str(tiny_model), ["late"], scale=0.01)
+    assert "MB read" in capsys.readouterr().out
 
 
 def test_the_lookup_benchmark_runs(capsys, monkeypatch):

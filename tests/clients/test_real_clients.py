@@ -4,7 +4,6 @@ The task is to read a file, to edit it, and to report: three turns.
 """
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -15,7 +14,7 @@ import pytest
 
 from batonkv.checkpoint.files import find_model
 from support import loopback
-from support.clients import npm_program, python_with
+from support.clients import PATH, npm_program, python_with
 from support.fleet import cached_tokens, serve
 from support.models import REAL_MODEL, save_tiny_model
 from support.programs import unavailable
@@ -93,7 +92,7 @@ class Session:
         if not loopback.can_isolate():
             unavailable("this user cannot make a network namespace")
         options = {
-            "env": ENVIRONMENT | {"HOME": str(self.home), "PATH": os.environ["PATH"]},
+            "env": ENVIRONMENT | {"HOME": str(self.home), "PATH": PATH},
             "cwd": self.file.parent,
             "stdin": subprocess.DEVNULL,
             "stdout": subprocess.PIPE,

@@ -1,5 +1,6 @@
 """Other projects' API clients, each installed apart from this project's own packages."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from filelock import FileLock
 
 from .programs import TOOLS, unavailable
 
+PATH = os.pathsep.join([str(TOOLS / "npm" / "bin"), os.environ["PATH"]])  # npm needs its node
 NPM_PACKAGES = {  # by the program that each brings
     "codex": "@openai/codex@0.177.3",
     "claude": "@anthropic-ai/claude-code@2.1.358",
@@ -22,7 +24,9 @@ LIBRARIES = {
 
 
 def npm_program(name):
-    npm = shutil.which("npm") or unavailable("npm is not installed")
+    npm = shutil.which("npm", path=PATH) or unavailable(
+        "npm is missing; `make test-real` fetches it"
+    )
     package = NPM_PACKAGES[name]
     folder = TOOLS / f"{name}-{package.rpartition('@')[2]}"
     _install(folder, [npm, "install", "--no-audit", "--no-fund", "--prefix", folder, package])
@@ -45,7 +49,9 @@ def _install(folder, *commands):
         if (folder / "installed").exists():
             return
         for command in commands:
-            done = subprocess.run(command, capture_output=True, text=True)
+            done = subprocess.run(
+                command, capture_output=True, text=True, env=os.environ | {"PATH": PATH}
+            )
             if done.returncode:
                 unavailable(f"could not install {folder.name}: {done.stderr[-2000:]}")
         (folder / "installed").touch()

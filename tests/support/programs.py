@@ -16,6 +16,7 @@ PACKAGES = {  # by the program that each brings
     "kube-apiserver": "kubernetes-server >=1.30",
     "prometheus": "prometheus >=2.34",
 }
+REAL_PACKAGES = {"npm": "nodejs >=20"}  # only with --real
 
 
 def unavailable(reason):
@@ -36,8 +37,8 @@ async def fetch(name, package):
     await rattler.install(records, TOOLS / name, show_progress=sys.stderr.isatty())
 
 
-async def fetch_missing():
-    for name, package in PACKAGES.items():
+async def fetch_missing(packages):
+    for name, package in packages.items():
         if not (TOOLS / name / "bin" / name).exists():
             try:
                 await fetch(name, package)
@@ -46,6 +47,6 @@ async def fetch_missing():
 
 
 if __name__ == "__main__":
-    asyncio.run(fetch_missing())
+    asyncio.run(fetch_missing(PACKAGES | (REAL_PACKAGES if "--real" in sys.argv else {})))
     sys.stderr.flush()
     os._exit(0)  # rattler's threads can crash an interpreter that shuts down under them
