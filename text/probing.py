@@ -14,7 +14,7 @@ from .history import REPAIRS, History, Repair, Turns
 _PLAIN_SHAPES = ("su", "suau", "ssu", "suausau", "sus", "uu", "uaau", "ueu", "sau", "s")
 _TOOL_SHAPES = (
     *("sucr", "sucrcrau", "sudrr", "sutr", "sutrau", "subr"),
-    *("sucru", "sucrs", "sucu", "sudr", "suar", "sur", "scr", "scrau"),
+    *("sucru", "sucrs", "sucu", "sudr", "suar", "sur", "scr", "scrau", "cr"),
 )
 _ENDING_IN_A_REPLY = ("sua", "sue", "suaua"), ("suc", "sut")  # without calls, and with
 _ROLES = {"s": "system", "u": "user", "r": "tool"}
