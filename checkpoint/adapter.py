@@ -21,6 +21,8 @@ _SETTLED_OPTIONS = {
     *("auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_version"),
     *("inference_mode", "lora_dropout", "runtime_config", "eva_config", "ensure_weight_tying"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    "modules_to_save",
+    "fan_in_fan_out",  # how the base model stores a matrix; A and B are stored as ever
     *("megatron_core", "qalora_group_size"),  # read only if another option is on
 }
 # The other ways to start an adapter also change the base model's weights.

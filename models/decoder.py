@@ -9,7 +9,7 @@ from torch import Tensor
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.rope import Rope
 from ..kernels.backend import Batch
-from ..layers.linear import ALL, Part, Pass, Project
+from ..layers.linear import ALL, Part, Pass, Project, Projection
 from ..layers.loader import Loader, Target
 from ..layers.norms import RmsNorm
 from ..layers.rotary import rotary_table
@@ -46,10 +46,11 @@ class Decoder(Model):
         self._blocks = [self.block(loader, index) for index in range(config.num_hidden_layers)]
         self._norm = RmsNorm(loader, config, "model.norm")
         self._norm.weight /= config.logits_scaling
-        self._head = self._embedding
+        head = rows(self.head_name, columns=ALL)
+        self._head = Projection((head,), self._embedding.matrix)
         if weights.has("lm_head.weight") or not config.tie_word_embeddings:
-            self._head = loader.fixed_projection(rows("lm_head", columns=ALL))
-        self.projections = loader.adaptable
+            self._head = loader.fixed_projection(head)
+        self.projections = [*loader.adaptable, self._head]
         self.weights_digest, self.weight_bytes = weights.finish(), loader.loaded_bytes
 
     def cos_sin(self, rope: Rope | None) -> Tensor:

@@ -19,6 +19,7 @@ Tier = Literal["tuned", "general"]
 
 class Model(ABC):
     can_capture = True  # `forward` calls nothing but the backend's kernels
+    head_name = "lm_head"  # of the part that gives the logits
     weights_digest: str
     weight_bytes: int
     projections: Sequence[Projection]  # those that are handed to a caller's `project`

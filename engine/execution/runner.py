@@ -80,11 +80,11 @@ class Runner:
             self._backend.copy_blocks(self._pool, sources, targets)
         batch = self._inputs.load(self._with_drafts_apart(step))
         self._fill_pending(step, batch)
-        project = self._adapters.projector(step)
+        project = self._adapters.projector((c.adapter, len(c.tokens)) for c in step.chunks)
         hidden = (
             self._model.forward(batch, self._pool, project) if project else self._forward(batch)
         )
-        prompts = PromptScores(step, hidden, self._model.logits)
+        prompts = PromptScores(step, hidden, self._prompt_logits)
         self._last = self._sample(step, hidden)
         return _Queued(step, prompts, self._last, start, end=Mark(self._device))
 
@@ -131,7 +131,11 @@ class Runner:
             return None
         if len(rows) < len(hidden):
             hidden = hidden[self._indices(rows)]
-        return self._sampler.sample(self._model.logits(hidden), draws)
+        project = self._adapters.projector((c.adapter, 1 + c.drafts) for c in step.chunks if c.draw)
+        return self._sampler.sample(self._model.logits(hidden, project), draws)
+
+    def _prompt_logits(self, hidden: Tensor, adapter: str) -> Tensor:
+        return self._model.logits(hidden, self._adapters.projector([(adapter, len(hidden))]))
 
     def _indices(self, values: list[int] | list[tuple[int, int]]) -> Tensor:
         return upload(values, torch.int64, self._device)

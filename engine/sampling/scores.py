@@ -34,7 +34,10 @@ class Scores:
 class PromptScores:
     """The scores of the tokens that follow a step's rows, for the chunks that ask for them."""
 
-    def __init__(self, step: Step, hidden: Tensor, logits_of: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, step: Step, hidden: Tensor, logits_of: Callable[[Tensor, str], Tensor]
+    ) -> None:
+        """`logits_of` takes rows, and their adapter."""
         self._parts: list[tuple[int, int, Scores]] = []
         first_row = 0
         for chunk in step.chunks:
@@ -42,7 +45,9 @@ class PromptScores:
                 followers = upload(chunk.scoring.followers, torch.int64, hidden.device)
                 for start in range(0, len(followers), _ROWS_AT_ONCE):
                     tokens = followers[start : start + _ROWS_AT_ONCE]
-                    logits = logits_of(hidden.narrow(0, first_row + start, len(tokens)))
+                    logits = logits_of(
+                        hidden.narrow(0, first_row + start, len(tokens)), chunk.adapter
+                    )
                     scores = Scores.of(logits.log_softmax(dim=-1), tokens, chunk.scoring.top)
                     self._parts.append((chunk.sequence, chunk.start + start, scores))
             first_row += len(chunk.tokens)

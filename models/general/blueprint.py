@@ -19,8 +19,9 @@ from ...checkpoint.general import GeneralConfig
 from ...common.errors import StartupError
 from ...kernels.reference import ReferenceBackend
 from ...kernels.selfcheck import KernelUses
+from ...layers.linear import Projection
 from ...layers.loader import Target
-from ...layers.weights import digest_of
+from ...layers.weights import digest_of, renamed
 from ..model import Blueprint, Model
 from .attention import cache_shape
 from .classes import ModelClass, UnservableError
@@ -88,8 +89,9 @@ def _build(
         expected = None if dummy else trial.plain(network)
         swap = Swap(network, survey, target)
         model = GeneralModel(network, survey, shape, target)
-        model.projections, model.weight_bytes = swap.projections, swap.weight_bytes
-        model.weights_digest = digest
+        model.projections = _adaptable(swap.projections, survey)
+        model.weights_digest, model.weight_bytes = digest, swap.weight_bytes
+        model.head_name = renamed(survey.head)
         if expected is not None:
             error, allowed = row_errors(trial.paged(model), expected).median(), _TOLERANCE
             if error > allowed[target.dtype]:
@@ -99,6 +101,12 @@ def _build(
                 )
             log.info("proved on the general tier: logits are within %.2g of transformers'", error)
     return model
+
+
+def _adaptable(projections: list[Projection], survey: Survey) -> list[Projection]:
+    """An adapter finds its requests' rows by their place in the step."""
+    names = {renamed(name) for name in survey.first_inputs if survey.takes_each_token(name)}
+    return [each for each in projections if all(part.name in names for part in each.parts)]
 
 
 @contextmanager

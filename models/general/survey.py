@@ -41,8 +41,18 @@ class Survey:
     experts_per_token: dict[str, int] = field(default_factory=dict)
     trunk: str = ""  # the part that turns tokens into hidden states
     trunk_output: Any = None  # the type of what that returns
+    head: str = ""  # the product that gives the logits
     hidden_size: int = 0
     vocab_size: int = 0
+
+    def rows_per_token(self, module: str) -> list[float]:
+        """In each of its calls."""
+        inputs = self.first_inputs[module]
+        return [x.shape[:-1].numel() / _TOKENS if isinstance(x, Tensor) else 1 for x in inputs]
+
+    def takes_each_token(self, module: str) -> bool:
+        """Whether its rows are a step's, in order. An expert's are so only by chance."""
+        return set(self.rows_per_token(module)) == {1} and ".experts." not in module
 
 
 @dataclass
@@ -86,6 +96,7 @@ def survey_of(network: Any, length: int) -> Survey:
         raise UnservableError("it does not attend through transformers' attention interface")
     if not survey.trunk:
         raise UnservableError("it has no base model that returns hidden states")
+    survey.head = names.get(network.get_output_embeddings(), "")
     survey.vocab_size = output.logits.shape[-1]
     return survey
 

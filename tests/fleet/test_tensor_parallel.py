@@ -20,7 +20,7 @@ from support.fleet import (
     token_ids,
     wait_linked,
 )
-from support.models import NEAR_TIE, assert_greedy, ids
+from support.models import NEAR_TIE, assert_greedy, ids, save_tiny_model
 
 SMALL = "--max-model-len", 512, "--max-num-batched-tokens", 32
 LONG = {"logit_bias": {"10": 50, "11": 50}, "ignore_eos": True, "return_token_ids": True}
@@ -30,8 +30,8 @@ LONG = {"logit_bias": {"10": 50, "11": 50}, "ignore_eos": True, "return_token_id
 def world(tmp_path_factory):
     """Every way of slicing at once: head norms, biases, a plain MLP, experts, an odd vocabulary."""
     model = save_family(tmp_path_factory.mktemp("model"), "qwen3-moe", attention_bias=True)
-    targets = ["q_proj", "v_proj", "o_proj"]
-    adapter = save_adapter(model, tmp_path_factory.mktemp("adapter"), target_modules=targets)
+    options = {"target_modules": ["q_proj", "v_proj", "o_proj"], "modules_to_save": ["lm_head"]}
+    adapter = save_adapter(model, tmp_path_factory.mktemp("adapter"), **options)
     rare = save_adapter(model, tmp_path_factory.mktemp("rare"), 1, target_modules=["k_proj"])
     flags = *SMALL, f"--lora-modules=tuned={adapter}", "--speculative-tokens", 3
     split = *flags, "--tensor-parallel-size", 2
@@ -136,6 +136,19 @@ def test_ranks_listen_on_loopback_and_on_the_ports_after_the_first(world):
         assert {address.ip for address in listening} == {"127.0.0.1"}
         assert world.kv_port + rank in {address.port for address in listening}
     assert rank == 1
+
+
+def test_the_general_tier_serves_an_adapter_with_its_own_head_across_ranks(tmp_path):
+    model = save_tiny_model(tmp_path / "model", "phi")  # its head has a bias
+    adapter = save_adapter(model, tmp_path / "adapter", modules_to_save=["lm_head"])
+    general, prompt = SimpleNamespace(model=model, adapter=adapter), ids(40)
+    with node("decode", model, *SMALL, f"--lora-modules=tuned={adapter}", "-tp", 2) as split:
+        split.wait_ready()
+        with front_of(general, split) as front:
+            base, tuned = (front.complete(prompt, 20, model=name) for name in (MODEL_NAME, "tuned"))
+        assert "general tier" in split.log()
+    assert_greedy(model, prompt, token_ids(base))
+    assert_tuned(general, prompt, token_ids(tuned))
 
 
 def test_a_size_that_does_not_divide_the_heads_is_refused(world):

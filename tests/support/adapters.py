@@ -11,14 +11,16 @@ def _fresh(model):
     return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
 
-def save_adapter(model, folder, seed=0, **options):
+def save_adapter(model, folder, seed=0, save_embedding_layers=False, **options):
     torch.manual_seed(seed)
     options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | options
     adapted = get_peft_model(_fresh(model), LoraConfig(task_type="CAUSAL_LM", **options))
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:  # it starts as zeros
             parameter.data.normal_(std=0.2)
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+        elif "modules_to_save" in name:  # as a copy of the model's
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return folder
 
 
