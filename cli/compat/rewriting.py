@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 from ...common.errors import StartupError
-from .syntax import Shape, Value, read_line
+from .syntax import Shape, Shapes, Value, read_line
 from .table import REPLICAS, TABLE, advice_for_unlisted
 from .translations import TRANSLATIONS, Flags, Refusal
 
@@ -32,6 +32,16 @@ class _Commands:
     own: Mapping[str, Any]
     every: Mapping[str, Mapping[str, Any]]
 
+    @cached_property
+    def shapes(self) -> Shapes:
+        shapes: dict[str, Shape | None] = dict.fromkeys(TRANSLATIONS, "value")
+        for name, row in TABLE.items():
+            shapes[name] = "switch" if row.is_switch else "value" if row.accepted else None
+        for options in *self.every.values(), self.own:
+            for name, each in options.items():
+                shapes[name] = "switch" if each.is_flag else "list" if each.multiple else "value"
+        return shapes | _SHAPES
+
 
 def rewritten(
     arguments: list[str], commands: Mapping[str, Any], defaults: Flags | None = None
@@ -46,7 +56,7 @@ def rewritten(
         return arguments
     shown = {name: options for name, options in every.items() if not commands[name].hidden}
     known = _Commands(every[command], shown)
-    line = read_line(arguments[1:], partial(_shape, known))
+    line = read_line(arguments[1:], known.shapes)
     if "help" in line.flags:
         return [command, "--help"]
 
@@ -75,21 +85,12 @@ def rewritten(
     return [command, *words, "--", *line.words]
 
 
-def _shape(known: _Commands, name: str) -> Shape | None:
-    if name in _SHAPES:
-        return _SHAPES[name]
-    for options in (known.own, *known.every.values()):
-        if option := options.get(name):
-            return "switch" if option.is_flag else "list" if option.multiple else "value"
-    if name in TABLE:
-        return "switch" if TABLE[name].is_switch else "value" if TABLE[name].accepted else None
-    return "value" if name in TRANSLATIONS else None
-
-
 def _meaning(known: _Commands, name: str, value: Value) -> Flags:
-    shape = _shape(known, name)
+    shape = known.shapes.get(name)
     if shape and isinstance(value, bool) != (shape == "switch"):
-        raise Refusal("it takes no value" if shape == "switch" else "it needs a value")
+        raise Refusal(
+            "it takes no value but true or false" if shape == "switch" else "it needs a value"
+        )
     if name in TRANSLATIONS:
         return TRANSLATIONS[name](value)
     if name in known.own or any(name in options for options in known.every.values()):

@@ -1,9 +1,9 @@
-"""The ways to write a flag: short, with underscores or dots, in a row, or in a YAML file."""
+"""The ways to write a flag: short, cut, with underscores or dots, in a row, or in a YAML file."""
 
 import json
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
@@ -13,6 +13,7 @@ from ...common.errors import StartupError
 
 # A list grows when its flag is repeated. A row, like a single value, is replaced.
 Shape = Literal["switch", "value", "list", "row"]
+Shapes = Mapping[str, Shape | None]  # of every known flag. None: it is refused, whatever follows
 Value = bool | str | list[str]
 
 _SHORT_NAMES = {
@@ -30,6 +31,7 @@ _SHORT_NAMES = {
     "sc": "speculative-config",
     "asc": "api-server-count",
 }
+_TRUTHS = {"true": True, "false": False}
 _FLAG = re.compile(r"(--?)([A-Za-z][\w-]*)((?:\.[^=]+)?)(?:=(.*))?", re.DOTALL)
 
 
@@ -39,11 +41,11 @@ class Line:
     flags: dict[str, Value] = field(default_factory=dict)  # by long name, without the dashes
 
 
-def read_line(arguments: list[str], shape_of: Callable[[str], Shape | None]) -> Line:
+def read_line(arguments: list[str], shapes: Shapes) -> Line:
     """With what `--config` and `--model` say folded in. The command line wins over the file."""
-    line, last_of_rows = _read_arguments(arguments, shape_of)
+    line, last_of_rows = _read_arguments(arguments, shapes)
     if "config" in line.flags:
-        from_file = _read_file(_only_value("config", line.flags.pop("config")), shape_of)
+        from_file = _read_file(_only_value("config", line.flags.pop("config")), shapes)
         if line.words:
             from_file.pop("model", None)
         line.flags = {n: v for n, v in from_file.items() if n not in line.flags} | line.flags
@@ -67,7 +69,7 @@ def count_of(text: str) -> int | None:
 
 
 def _read_arguments(
-    arguments: list[str], shape_of: Callable[[str], Shape | None]
+    arguments: list[str], shapes: Shapes
 ) -> tuple[Line, list[tuple[list[str], int]]]:
     """Also gives where each row of several values ends, since the model may be there."""
     line, rest, last_of_rows = Line(), deque(arguments), []
@@ -76,8 +78,8 @@ def _read_arguments(
             line.words.append(word)
             continue
         dashes, written, keys, attached = match.groups()
-        name, on = _name(_SHORT_NAMES.get(written, word) if dashes == "-" else written, shape_of)
-        shape = shape_of(name)
+        name, on = _name(_SHORT_NAMES.get(written, word) if dashes == "-" else written, shapes)
+        shape = shapes.get(name)
         if keys and shape not in ("value", None):
             raise StartupError(f"--{name} takes no JSON, and so no {keys}")
         shape = "value" if keys else shape
@@ -85,6 +87,8 @@ def _read_arguments(
         if shape not in ("switch", None) and not values:
             if not rest:
                 raise StartupError(f"{word} needs a value")
+            values.append(rest.popleft())
+        if shape == "switch" and not values and rest and rest[0].lower() in _TRUTHS:
             values.append(rest.popleft())
         while shape in ("list", "row", None) and rest and not rest[0].startswith("-"):
             values.append(rest.popleft())
@@ -97,17 +101,29 @@ def _read_arguments(
             line.flags[name] = row
             last_of_rows += [(row, len(row) - 1)] * (len(values) > 1)
         else:
-            line.flags[name] = values[0] if values else on
+            line.flags[name] = _single(values[0], shape, on) if values else on
     line.words += rest
     return line, last_of_rows
 
 
-def _name(written: str, shape_of: Callable[[str], Shape | None]) -> tuple[str, bool]:
+def _name(written: str, shapes: Shapes) -> tuple[str, bool]:
     """And whether it turns a switch on."""
     name = written.replace("_", "-")
-    if name.startswith("no-") and shape_of(name[3:]) == "switch":
-        return name[3:], False
-    return name, True
+    if name.startswith("no-") and shapes.get(whole := _completed(name[3:], shapes)) == "switch":
+        return whole, False
+    return _completed(name, shapes), True
+
+
+def _completed(start: str, shapes: Shapes) -> str:
+    """argparse takes any beginning that only one flag has, and people's manifests rely on it."""
+    names = [name for name in shapes if name.startswith(start)]
+    return names[0] if len(names) == 1 else start
+
+
+def _single(text: str, shape: Shape | None, on: bool) -> Value:
+    """Older releases of vLLM took `--enable-chunked-prefill False`."""
+    truth = _TRUTHS.get(text.lower()) if shape == "switch" else None
+    return text if truth is None else truth == on
 
 
 def _with_key(before: Value | None, path: str, text: str) -> str:
@@ -121,8 +137,8 @@ def _with_key(before: Value | None, path: str, text: str) -> str:
         place = place[parent]
     if path.endswith("+"):
         place[key] = [*(place[key] if isinstance(place.get(key), list) else []), *text.split(",")]
-    else:
-        place[key] = _json_or(text, count_of(text) or text)
+    else:  # as a string, Python's False would be true
+        place[key] = _json_or(text, _TRUTHS.get(text.lower(), count_of(text) or text))
     return json.dumps(whole)
 
 
@@ -133,7 +149,7 @@ def _json_or(text: str, otherwise: object) -> Any:
         return otherwise
 
 
-def _read_file(path: str, shape_of: Callable[[str], Shape | None]) -> dict[str, Value]:
+def _read_file(path: str, shapes: Shapes) -> dict[str, Value]:
     import yaml
 
     try:
@@ -144,8 +160,8 @@ def _read_file(path: str, shape_of: Callable[[str], Shape | None]) -> dict[str, 
         as_text = yaml.load(content, yaml.BaseLoader) or {}  # here 0123 and `no` stay as written
         flags: dict[str, Value] = {}
         for written, value in settings.items():
-            name, on = _name(str(written), shape_of)
-            shape, text = shape_of(name), as_text.get(written, value)
+            name, on = _name(str(written), shapes)
+            shape, text = shapes.get(name), as_text.get(written, value)
             if name == "config":
                 raise ValueError("it cannot name another --config")
             if value is None or value == []:
@@ -155,7 +171,8 @@ def _read_file(path: str, shape_of: Callable[[str], Shape | None]) -> dict[str, 
             elif shape in ("list", "row"):
                 flags[name] = list(map(_text, text if isinstance(text, list) else [text]))
             else:
-                flags[name] = _text(value if isinstance(value, dict | list) else text)
+                given = value if isinstance(value, dict | list) else text
+                flags[name] = _single(_text(given), shape, on)
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise StartupError(f"--config {path}: {line}{error.problem}") from None

@@ -61,6 +61,17 @@ def test_what_is_done_anyway_changes_nothing(flags):
         ("--load_format safetensors", {"load_format": "safetensors"}),
         ("--api-key old --api-key a 'b c'", {"api_key": "a\nb c"}),
         ("--disable-prefix-caching --swap-space 16", {"enable_prefix_caching": False}),
+        ("--max-num-seq 9 --tensor_parallel=2", {"max_num_seqs": 9, "tensor_parallel_size": 2}),
+        (
+            "--no-enable-prefix --trust-remote",
+            {"enable_prefix_caching": False, "trust_remote_code": True},
+        ),
+        ("--enable-chunked-prefill true --enforce-eager=True", {"enforce_eager": True}),
+        ("--enable-prefix-caching False --no-overlap=false", {"enable_prefix_caching": False}),
+        (
+            "--default-chat-template-kwargs.enable_thinking False",
+            {"default_chat_template_kwargs": {"enable_thinking": False}},
+        ),
         ("-dp 4 -tp 2", {"decode": 4, "tensor_parallel_size": 2}),
         ("--no-async-scheduling -O0", {"overlap": False, "enforce_eager": True}),
         ("-cc.cudagraph_mode=NONE", {"enforce_eager": True}),
@@ -126,7 +137,9 @@ def test_every_flag_that_cannot_be_honoured_is_in_one_message_with_advice():
     ("line", "said"),
     [
         ("serve m --no-enable-chunked-prefill", "--no-enable-chunked-prefill: prompts are always"),
-        ("serve m --enable-lora=false", "takes no value"),
+        ("serve m --enable-lora=maybe", "takes no value"),
+        ("serve m --enable-chunked-prefill False", "--no-enable-chunked-prefill: prompts are"),
+        ("serve m --max-num 4", "--max-num: batonkv has no such flag"),
         ("serve m --load-format gguf", "--load-format gguf: weights"),
         ("serve m -sc.method mtp -sc.num_speculative_tokens 1", "--speculative-tokens"),
         ("serve m -sc.method ngram -sc.num_speculative_tokens 1 -sc.more 2", "n-grams"),
@@ -176,7 +189,7 @@ revision: 0123
 served-model-name: [no, b]
 api-key: 007
 no-enable-prefix-caching: true
-overlap: false
+overlap: "false"
 enable-expert-parallel: false
 tokenizer:
 
