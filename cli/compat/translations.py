@@ -45,9 +45,11 @@ def _lora_modules(entries: list[str]) -> Flags:
 
 
 def _speculation(text: str) -> Flags:
-    config = _object(text, ["method", "model", "num_speculative_tokens"], SPECULATION)
-    count = config.pop("num_speculative_tokens", None)
-    if count is None or not config or any(kind != "ngram" for kind in config.values()):
+    lookups = "prompt_lookup_min", "prompt_lookup_max"  # each sequence finds its own length
+    config = _object(text, ["method", "model", "num_speculative_tokens", *lookups], SPECULATION)
+    count = config.get("num_speculative_tokens")
+    kinds = [config[key] for key in ("method", "model") if key in config]
+    if count is None or not kinds or any(kind not in ("ngram", "[ngram]") for kind in kinds):
         raise Refusal(SPECULATION)
     return {"speculative-tokens": str(count)}
 

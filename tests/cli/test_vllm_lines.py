@@ -79,6 +79,10 @@ def test_what_is_done_anyway_changes_nothing(flags):
         ("--num-gpu-blocks-override 99", {"num_blocks": 99}),
         ("--kv-offloading-size 2.5", {"host_cache_gib": 2.5}),
         ("-sc.method ngram -sc.num_speculative_tokens 4", {"speculative_tokens": 4}),
+        (
+            """-sc '{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}'""",
+            {"speculative_tokens": 5},
+        ),
         ("--structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
         (f"--prefill 1 {NIXL}", {"prefill": 1, "kv_transport": "nixl"}),
         (
