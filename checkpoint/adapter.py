@@ -11,10 +11,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from ..common.errors import StartupError
-from .files import read_json
+from .files import ModelFiles, read_json
 from .rope import Size
 
 _T = TypeVar("_T")
+
+_CONFIG_FILE = "adapter_config.json"
+_WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"  # PEFT wrote the second until 0.7
 
 # What these decide is either over once training is, or shows in the names of the tensors.
 _SETTLED_OPTIONS = {
@@ -69,14 +72,18 @@ class Adapter:
     digest: str  # of all that decides its maths, and so not of its name or place
 
     @classmethod
-    def open(cls, folder: Path) -> "Adapter":
-        config_path, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
+    def open(cls, place: str | Path) -> "Adapter":
+        """A folder, or a name on the hub."""
+        files = ModelFiles(str(place))
+        config_path = files.fetch(_CONFIG_FILE) / _CONFIG_FILE
         raw = {key: value for key, value in read_json(config_path).items() if value is not None}
         try:
             _refuse_other_options(raw)
             config = msgspec.convert(raw, LoraConfig)
         except (msgspec.ValidationError, ValueError) as error:
             raise StartupError(f"{config_path}: {error}") from None
+        if not (weights := files.first_of(_WEIGHT_FILES)):
+            raise StartupError(f"{place} has neither {' nor '.join(_WEIGHT_FILES)}")
         try:
             with weights.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256")
@@ -102,5 +109,8 @@ def open_adapters(modules: Iterable[str], taken: Iterable[str] = ()) -> dict[str
             raise StartupError(f"--lora-modules {module} must look like NAME=PATH")
         if name in adapters or name in taken:
             raise StartupError(f"--lora-modules: the name {name} is used twice")
-        adapters[name] = Adapter.open(Path(path).expanduser())
+        try:
+            adapters[name] = Adapter.open(path)
+        except StartupError as error:
+            raise StartupError(f"--lora-modules {name}: {error}") from None
     return adapters

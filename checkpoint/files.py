@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -39,26 +40,26 @@ class ModelFiles:
         if os.path.isdir(self._folder):
             return
         if os.path.exists(self._folder) or name.startswith(("/", ".", "~")):
-            raise StartupError(f"model folder {name} does not exist or is not a readable folder")
-        self._repo = HubRepo(name, revision, Path(download_dir) if download_dir else None)
+            raise StartupError(f"{name} does not exist or is not a readable folder")
+        self._repo = HubRepo(name, revision, download_dir or None)
 
     def fetch(self, *patterns: str) -> Path:
         return self._repo.fetch(list(patterns)) if self._repo else Path(self._folder)
+
+    def first_of(self, names: Iterable[str]) -> Path | None:
+        """The later ones are not downloaded."""
+        return next(filter(Path.exists, (self.fetch(name) / name for name in names)), None)
 
     def tokenizer(self) -> Path:
         folder = self.fetch(*_TOKENIZER_FILES)
         return folder if (folder / "tokenizer.json").exists() else self.fetch(*_VOCABULARY_FILES)
 
     def weights(self, *, only_safetensors: bool = False) -> Path:
-        for name in _WEIGHT_FILES:
-            if only_safetensors and "safetensors" not in name:
-                raise StartupError(f"--load-format safetensors: {self._folder} has none")
-            path = self.fetch(name) / name
-            if path.exists():
-                break
-        if path.exists() and path.suffix == ".json":
-            self.fetch(*map(glob.escape, _shard_names(path)))
-        return path.parent
+        path = self.first_of(n for n in _WEIGHT_FILES if "safetensors" in n or not only_safetensors)
+        if only_safetensors and not path:
+            raise StartupError(f"--load-format safetensors: {self._folder} has none")
+        shards = _shard_names(path) if path and path.suffix == ".json" else []
+        return self.fetch("config.json", *map(glob.escape, shards))
 
 
 def find_model(model: str, revision: str | None = None, *, weights: bool) -> Path:

@@ -13,7 +13,7 @@ _LISTING_TIMEOUT_S = 10
 class HubRepo:
     name: str
     revision: str | None = None  # the commit, after the first fetch: all files are of one version
-    cache: Path | None = None
+    cache: str | None = None
     _unreachable: bool = False
 
     def fetch(self, patterns: list[str]) -> Path:

@@ -76,7 +76,7 @@ class ProcessFlags:
         list[str] | None, Option(help="The model's name in the API. Repeat it for aliases.")
     ] = None
     lora_modules: Annotated[
-        list[str] | None, Option(help="A PEFT adapter, as NAME=PATH. Repeat it for each.")
+        list[str] | None, Option(help="A PEFT adapter, as NAME=PATH or NAME=HUB_NAME. Repeatable.")
     ] = None
     max_model_len: Annotated[
         int | None, Option(min=2, help="Longest prompt plus output. Default: the model's.")

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from batonkv.bench.processes import free_port
+from support.adapters import save_adapter
 from support.families import edited_copy
 from support.fleet import serve
 from support.k8s.hub import MODEL, TOKEN, Hub
@@ -122,6 +123,21 @@ def test_a_tokenizer_of_another_revision_goes_to_the_download_dir(tiny_model, tm
     assert model.is_relative_to(place) and tokenizer.is_relative_to(place)
     assert "model.safetensors" in names(model) - names(tokenizer)
     assert "tokenizer.json" in names(tokenizer) - names(model)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_is_served_by_its_name_on_the_hub(tiny_model, tmp_path):
+    local = save_adapter(tiny_model, tmp_path / "local")
+    published = with_files(local, tmp_path / "published", "adapter_model.bin", "optimizer.pt")
+    flags = "--served-model-name=base", "--lora-modules", f"hub={MODEL}", f"local={local}"
+    with Hub(main=published) as hub:
+        env = environment(hub.url, tmp_path / "home") | {"HF_HUB_OFFLINE": "0"}
+        with serve(tiny_model, *flags, env=env) as up:
+            replies = [up.complete("hello", 8, model=name) for name in ("hub", "local", "base")]
+        fetched = {Path(path).name for _, path in hub.requests if "/resolve/" in path}
+    texts = [reply.json()["choices"][0]["text"] for reply in replies]
+    assert texts[0] == texts[1] != texts[2]
+    assert fetched == {"adapter_config.json", "adapter_model.safetensors"}
 
 
 def test_every_process_of_a_fleet_opens_the_model_alike(tiny_model, tmp_path):

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from batonkv.bench.architectures.tiny import save_tiny_checkpoint
 from batonkv.checkpoint.adapter import Adapter, open_adapters
@@ -107,6 +108,16 @@ def test_adapters_that_change_the_head_match_peft_in_a_mixed_batch_and_after_a_h
     answers.append(with_nodes(engines, hand_off))
     for tokens, reference in zip(answers, [*references, references[0]], strict=True):
         assert_same_logits(model, PROMPT, tokens, reference)
+
+
+def test_an_adapter_that_an_older_peft_pickled_is_served(tiny_model, folders, tmp_path):
+    shutil.copy(folders["all"] / "adapter_config.json", tmp_path)
+    tensors = load_file(folders["all"] / "adapter_model.safetensors")
+    torch.save(tensors, tmp_path / "adapter_model.bin")
+    adapter = Adapter.open(tmp_path)
+    request = scored_request(PROMPT, adapter=adapter.digest)
+    tokens = generate(small_engine(tiny_model, {"name": adapter}), request)
+    assert_same_logits(tiny_model, PROMPT, tokens, peft_reference(folders["all"]))
 
 
 def test_an_adapters_head_also_scores_prompts_and_drafts(tiny_model, tmp_path):
@@ -214,7 +225,8 @@ def test_bad_lora_modules_are_named(folders, tmp_path):
         (["sql"], "NAME=PATH"),
         ([good, good], "sql is used twice"),
         ([f"base={folders['all']}"], "base is used twice"),
-        ([f"sql={tmp_path / 'absent'}"], "adapter_config.json"),
+        ([f"sql={tmp_path / 'absent'}"], "sql: .*absent does not exist"),
+        ([f"sql={folders['all'].parent}"], "adapter_config.json"),
         ([f"sql={tmp_path}"], "adapter_model.safetensors"),
     ]:
         with pytest.raises(StartupError, match=named):
