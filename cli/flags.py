@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
@@ -223,6 +224,9 @@ class RouterFlags:
             callback=_trimmed,
             help="Clients must send this key, or one of these.",
         ),
+    ] = None
+    tenants: Annotated[
+        Path | None, Option(help="A YAML file of tenants: their keys, weights and limits.")
     ] = None
     idle_timeout: Annotated[
         int,

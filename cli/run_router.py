@@ -9,11 +9,15 @@ from typing import Any
 from ..checkpoint.adapter import open_adapters
 from ..checkpoint.fingerprint import tokenizer_digest
 from ..checkpoint.opening import open_model
+from ..cluster.budgets import Budgets, MemoryBudgets
 from ..cluster.discovery import Discovery
 from ..common.garbage import settle_memory
 from ..protocol.connection import SECRET_VARIABLE
 from ..router.fleet import LiveFleet
 from ..router.settings import FleetSettings
+from ..router.tenancy.file import TenantFile
+from ..router.tenancy.metrics import TenantMetrics
+from ..router.tenancy.tenancy import Tenancy
 from .extras import import_extra
 from .flags import ModelFlags, ProcessFlags, RouterFlags
 from .process import HttpServer, first_of, new_registry, run_process
@@ -38,6 +42,7 @@ def run_router(
 
             redis = RedisIndex(process.redis_url)
 
+        tenants = TenantFile(router.tenants, router.api_keys) if router.tenants else None
         stopping = asyncio.create_task(stop.wait())
         finding = asyncio.create_task(asyncio.to_thread(open_model, model, source, "tokenizer"))
         await first_of(finding, stopping)
@@ -76,20 +81,36 @@ def run_router(
             node_headers=router.node_headers,
             seed=router.seed,
         )
-        app = create_app(api, checkpoint, tokenizer, fleet, registry)
+        tenancy = None
+        if tenants:
+            waiting = fleet.queue.admission.shares.waiting_of
+            metrics = TenantMetrics(names[0], registry, tenants, waiting)
+            tenancy = Tenancy(tenants, _budgets(process.redis_url), metrics)
+        app = create_app(api, checkpoint, tokenizer, fleet, registry, tenancy)
         settle_memory()
 
-        nodes = asyncio.create_task(fleet.nodes.run(discovery))
+        upkeep = [asyncio.create_task(fleet.nodes.run(discovery))]
+        upkeep += [asyncio.create_task(tenancy.run())] if tenancy else []
         front: Any = app
         if router.as_vllm:
             from .compat.one_server import WithNodeMetrics, until
 
             front = WithNodeMetrics(app, registry, lambda: fleet.nodes.urls)
-            await first_of(asyncio.create_task(until(lambda: fleet.ready)), nodes, stopping)
+            await first_of(asyncio.create_task(until(lambda: fleet.ready)), *upkeep, stopping)
         server = HttpServer(front, process.shutdown_timeout, router.idle_timeout)
         http = asyncio.create_task(server.serve([listener]))
-        await first_of(http, nodes, stopping)
+        await first_of(http, *upkeep, stopping)
         fleet.leaving = server.should_exit = True
-        await first_of(http, nodes)
+        await first_of(http, *upkeep)
+        if tenancy:
+            await tenancy.settle()
 
     run_process("router", process, main)
+
+
+def _budgets(redis_url: str | None) -> Budgets:
+    if not redis_url:
+        return MemoryBudgets()
+    from ..cluster.redis_budgets import RedisBudgets
+
+    return RedisBudgets(redis_url)

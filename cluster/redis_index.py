@@ -4,34 +4,22 @@ So Redis holds no more than the nodes do, and a dead node's entries go without a
 """
 
 import asyncio
-import logging
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import count
-from urllib.parse import urlsplit
 
 from msgspec import msgpack
 from redis import RedisError
-from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
-from ..common.errors import StartupError
 from .index import KEY_BYTES, Probes
 from .journal import Journal
-
-log = logging.getLogger(__name__)
+from .redis_client import FAILURES, Client, HurriedClient
 
 EXPIRY_S = 15
 _RENEW_S = 1.0
 _BATCH_S = 0.01
-_LOOKUP_TIMEOUT_S = 0.25
-_REST_S = 2.0  # how long a router does without Redis after it has failed
 _KEYS_PER_COMMAND = 4096
-_LOOKUPS_AT_ONCE = 32  # each takes a connection, and the client refuses to open over a hundred
-_FAILURES = (RedisError, OSError)
 
 # For each set, a binary search for the first key that it lacks; -1 if there is no such set.
 # Most nodes hold nothing of a prompt or the same start of it, so the last answer is tried first.
@@ -58,47 +46,11 @@ def set_name(fingerprint: str, boot_id: str) -> str:
     return f"batonkv:1:{fingerprint}:{boot_id}"
 
 
-class _Client:
-    """A connection that logs each outage once, and never the password."""
-
-    def __init__(self, url: str) -> None:
-        try:
-            parts = urlsplit(url)
-            if "@" in parts.path + parts.query + parts.fragment:
-                raise ValueError("the password would be taken for the address")
-            self._where = f"{parts.hostname or parts.path} port {parts.port or 6379}"
-            self.redis = Redis.from_url(
-                url, socket_timeout=5, socket_connect_timeout=2, retry=Retry(NoBackoff(), 1)
-            )
-            self.redis.connection_pool.make_connection()  # opens nothing, but checks the options
-        except (ValueError, TypeError, RedisError):  # its text may quote the password
-            raise StartupError(
-                "--redis-url must look like redis://[:password@]host[:port][/db], or rediss://…; "
-                "percent-encode any of / ? # @ in the password"
-            ) from None
-        self.up = True
-
-    def worked(self) -> None:
-        if not self.up:
-            log.info("Redis at %s is back", self._where)
-        self.up = True
-
-    async def failed(self, error: Exception) -> None:
-        if self.up:
-            log.warning("Redis at %s failed, going on without it: %r", self._where, error)
-        self.up = False
-        # After a failover, only a new connection reaches the new primary.
-        with suppress(*_FAILURES):
-            await self.redis.connection_pool.disconnect(inuse_connections=False)
-
-
 class RedisIndex:
     """A router's side."""
 
     def __init__(self, url: str) -> None:
-        self._client = _Client(url)
-        self._retry_at = 0.0
-        self._turns = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+        self._client = HurriedClient(url, "the index")
 
     @property
     def up(self) -> bool:
@@ -111,22 +63,15 @@ class RedisIndex:
 
         It leaves out the nodes that have no set, and all of them if Redis fails.
         """
-        async with self._turns:
-            if not self.up:
-                if time.monotonic() < self._retry_at:
-                    return {}
-                self._retry_at = time.monotonic() + _REST_S  # one request finds out, not all
-            try:
-                async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
-                    found = await self._ask(fingerprint, tuple(boot_ids), b"".join(probes.keys))
-                if max(found) < 0:  # it is full, or a replica that has lost its primary
-                    raise RedisError("it has no node's blocks")
-            except _FAILURES as error:
-                self._retry_at = time.monotonic() + _REST_S
-                await self._client.failed(error)
-                return {}
-        self._client.worked()
-        return {node: probes.tokens[n] for node, n in zip(boot_ids, found, strict=True) if n >= 0}
+
+        async def call() -> dict[str, int]:
+            found = await self._ask(fingerprint, tuple(boot_ids), b"".join(probes.keys))
+            if max(found) < 0:  # it is full, or a replica that has lost its primary
+                raise RedisError("it has no node's blocks")
+            pairs = zip(boot_ids, found, strict=True)
+            return {node: probes.tokens[keys] for node, keys in pairs if keys >= 0}
+
+        return await self._client.attempt(call) or {}
 
     async def _ask(self, fingerprint: str, boot_ids: tuple[str, ...], keys: bytes) -> list[int]:
         pool = self._client.redis.connection_pool
@@ -155,7 +100,7 @@ class RedisPublisher:
     """A node's side."""
 
     def __init__(self, url: str) -> None:
-        self._client = _Client(url)
+        self._client = Client(url, "the index")
         self._changed = asyncio.Event()
         self._journal: Journal | None = None
 
@@ -174,7 +119,7 @@ class RedisPublisher:
             try:
                 whole = not await self._publish(journal, name, batch, whole)
                 self._client.worked()
-            except _FAILURES as error:
+            except FAILURES as error:
                 whole = True
                 await self._client.failed(error)
             await asyncio.sleep(_BATCH_S if self.up else _RENEW_S)

@@ -4,13 +4,14 @@ On a node it would wait with its prompt computed, until the prefill node needed 
 """
 
 from collections.abc import Callable, Collection, Iterator
+from itertools import islice
 
 from ..common.errors import RequestError
 from .dispatch import Candidates
 from .placement import queue_s
 from .room import ReplyLength, Room
+from .shares import Shares
 from .ticket import Ticket
-from .turns import Turns
 from .view import NodeView
 
 _LOOK_AHEAD = 16  # parties, for one that can use a node which those before it cannot
@@ -20,21 +21,21 @@ _BACKLOG_S = 1.0  # of prompts; enough to keep a node busy
 class Admission:
     def __init__(self, nodes_for: Callable[[Ticket], list[Candidates]]) -> None:
         self.replies = ReplyLength()
-        self._nodes_for, self._turns = nodes_for, Turns()
+        self._nodes_for, self.shares = nodes_for, Shares()
         self._rooms: dict[NodeView, Room] = {}  # those that hold a ticket
         self._booked: dict[Ticket, Room] = {}
 
     @property
     def waiting(self) -> int:
-        return self._turns.waiting
+        return self.shares.waiting
 
     def enter(self, ticket: Ticket) -> None:
         """Queue it, in the place that its arrival gives it."""
         if not ticket.under_way and (nodes := _generators(self._nodes_for(ticket))):
             places = sum(max(node.info.max_queued - node.load.queued, 0) for node in nodes)
-            if self.waiting >= places:
+            if self.waiting >= places and not self.shares.is_within_its_share(ticket, places):
                 raise RequestError("every node's queue is full", code="overloaded", status=429)
-        self._turns.add(ticket)
+        self.shares.add(ticket)
 
     def likeliest_node(self, ticket: Ticket) -> NodeView | None:
         """The emptiest of those that could generate it."""
@@ -43,29 +44,13 @@ class Admission:
 
     def has_company(self, ticket: Ticket) -> bool:
         """Whether its party has another request here, waiting or running."""
-        return self._turns.size_of_party(ticket) > 1
+        return self.shares.size_of_party(ticket) > 1
 
     def admit(self, fleet: Collection[NodeView]) -> Iterator[tuple[Ticket, bool]]:
         """Those whose wait is over: true if room is held for it, false if no node could do."""
         awaited: set[NodeView] = set()  # nothing overtakes, or a long request could wait for ever
-        place = 0
-        while place < _LOOK_AHEAD and (ticket := self._turns.at(place)):
-            if not (groups := self._nodes_for(ticket)):
-                self._turns.discard(ticket)
-                yield ticket, False
-                continue
-            nodes = [node for node in _generators(groups) if node not in awaited]
-            if self._turns.is_served(ticket) and _are_backlogged(groups, self._rooms):
-                place += 1  # its prompts would stand between the nodes and whoever comes next
-            elif node := next((node for node in nodes if self._takes(node, ticket)), None):
-                self._turns.admit(ticket)
-                self._book(ticket, node).unsent[ticket] = None
-                yield ticket, True
-            else:
-                awaited.update(nodes)
-                if all(node in awaited or node.info.role == "prefill" for node in fleet):
-                    return
-                place += 1
+        while turn := self._next_turn(fleet, awaited):
+            yield turn
 
     def with_room(self, ticket: Ticket, nodes: list[NodeView]) -> list[NodeView]:
         """Where an admitted request may be placed."""
@@ -78,8 +63,27 @@ class Admission:
 
     def leave(self, ticket: Ticket) -> None:
         """Free its place in the queue, or its room, if it has either."""
-        self._turns.discard(ticket)
+        self.shares.discard(ticket)
         self._unbook(ticket)
+
+    def _next_turn(
+        self, fleet: Collection[NodeView], awaited: set[NodeView]
+    ) -> tuple[Ticket, bool] | None:
+        for ticket in islice(self.shares.line(), _LOOK_AHEAD):
+            if not (groups := self._nodes_for(ticket)):
+                self.shares.discard(ticket)
+                return ticket, False
+            if self.shares.is_served(ticket) and _are_backlogged(groups, self._rooms):
+                continue  # its prompts would stand between the nodes and whoever comes next
+            nodes = [node for node in _generators(groups) if node not in awaited]
+            if node := next((node for node in nodes if self._takes(node, ticket)), None):
+                self.shares.admit(ticket)
+                self._book(ticket, node).unsent[ticket] = None
+                return ticket, True
+            awaited.update(nodes)
+            if all(node in awaited or node.info.role == "prefill" for node in fleet):
+                break
+        return None
 
     def _takes(self, node: NodeView, ticket: Ticket) -> bool:
         if room := self._rooms.get(node):

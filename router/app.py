@@ -27,6 +27,8 @@ from .api.schema import describe_endpoints
 from .api.upload import MAX_BODY_BYTES, read_body
 from .api.workers import Workers
 from .contract import Caller, Fleet
+from .tenancy.tenancy import Tenancy
+from .tenancy.tenant import OPERATOR
 
 ENDPOINTS = [
     *chat.ENDPOINTS,
@@ -70,15 +72,16 @@ def create_app(
     tokenizer: Tokenizer,
     fleet: Fleet,
     registry: CollectorRegistry,
+    tenancy: Tenancy | None = None,
 ) -> FastAPI:
     app = FastAPI(title="batonkv", redoc_url=None, root_path=_root_path(settings.root_path))
     builder = RequestBuilder.of_model(checkpoint, tokenizer)
     if settings.seed is not None:
         builder = replace(builder, seeds=random.Random(settings.seed))
-    front = _Front(settings, builder, fleet)
+    front = _Front(settings, builder, fleet, tenancy)
     for endpoint in ENDPOINTS:
         app.post(endpoint.path, summary=endpoint.summary)(front.handler(endpoint))
-    describe_endpoints(app, ENDPOINTS, needs_key=bool(settings.api_keys))
+    describe_endpoints(app, ENDPOINTS, needs_key=bool(settings.api_keys or tenancy))
     _add_model_routes(app, settings, fleet)
     _add_operator_routes(app, fleet, registry)
     for kind in (RequestError, HTTPException):
@@ -86,6 +89,7 @@ def create_app(
     app.add_middleware(
         Gate,
         api_keys=settings.api_keys,
+        tenancy=tenancy,
         routes={getattr(route, "path", "") for route in app.routes},
         requests=request_counter(registry),
         error_shape=_error_shape,
@@ -104,10 +108,13 @@ def create_app(
 class _Front:
     """Takes a posted body to its reply."""
 
-    def __init__(self, settings: ApiSettings, builder: RequestBuilder, fleet: Fleet) -> None:
+    def __init__(
+        self, settings: ApiSettings, builder: RequestBuilder, fleet: Fleet, tenancy: Tenancy | None
+    ) -> None:
         self._settings = settings
         self._builder = builder
         self._fleet = fleet
+        self._tenancy = tenancy
         self._hosted_tools = HostedTools()
         self._workers = Workers(_LARGEST_BODIES_QUEUED * settings.max_body_bytes)
 
@@ -116,6 +123,9 @@ class _Front:
             reply = await self._prepare(endpoint, request)
             if isinstance(reply, Response):
                 return reply
+            if self._tenancy:
+                bill, headers = request.scope["bill"], request.scope["reply_headers"]
+                await self._tenancy.prepay(bill, reply.usage.prompt_tokens, headers)
             return Exchange(
                 reply,
                 self._fleet,
@@ -140,14 +150,15 @@ class _Front:
         with self._workers.place() as place:
             data = await read_body(request, *limits, place.hold)
             context_tokens = self._fleet.context_tokens
-            models = _models(self._settings, self._fleet)
+            models = _models(self._settings, self._fleet, request)
             return await place.run(prepare)
 
 
 def _caller(request: Request) -> Caller:
     trace = _TRACEPARENT.fullmatch(request.headers.get("traceparent", ""))
     gateway_id = request.headers.get("x-request-id", "")[:_LONGEST_GATEWAY_ID]
-    return Caller(request.scope["request_id"], trace[0] if trace else None, gateway_id or None)
+    request_id, bill = request.scope["request_id"], request.scope["bill"]
+    return Caller(request_id, trace[0] if trace else None, gateway_id or None, bill)
 
 
 def _add_model_routes(app: FastAPI, settings: ApiSettings, fleet: Fleet) -> None:
@@ -164,12 +175,13 @@ def _add_model_routes(app: FastAPI, settings: ApiSettings, fleet: Fleet) -> None
         }
 
     @app.get("/v1/models")
-    async def list_models() -> Response:
-        return json_response({"object": "list", "data": list(map(card, _models(settings, fleet)))})
+    async def list_models(request: Request) -> Response:
+        cards = list(map(card, _models(settings, fleet, request)))
+        return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> Response:
-        return json_response(card(_served_name(name, list(_models(settings, fleet)))))
+    async def get_model(name: str, request: Request) -> Response:
+        return json_response(card(_served_name(name, list(_models(settings, fleet, request)))))
 
 
 def _add_operator_routes(app: FastAPI, fleet: Fleet, registry: CollectorRegistry) -> None:
@@ -191,18 +203,26 @@ def _add_operator_routes(app: FastAPI, fleet: Fleet, registry: CollectorRegistry
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/cluster")
-    async def cluster() -> Response:
+    async def cluster(request: Request) -> Response:
         """The nodes as this router sees them."""
+        if (bill := request.scope["bill"]) and bill.tenant is not OPERATOR:
+            raise RequestError("/cluster takes --api-key, not a tenant's key", status=403)
         return json_response(fleet.describe())
 
 
-def _models(settings: ApiSettings, fleet: Fleet) -> dict[str, str]:
+def _models(settings: ApiSettings, fleet: Fleet, request: Request) -> dict[str, str]:
     """Every name that a request may ask for, the base model's first, with its adapter's digest."""
     base = dict.fromkeys(settings.served_model_names, "")
-    return base | {name: digest for name, digest in fleet.adapters.items() if name not in base}
+    models = base | {name: digest for name, digest in fleet.adapters.items() if name not in base}
+    if bill := request.scope["bill"]:
+        return {name: digest for name, digest in models.items() if bill.tenant.may_use(name)}
+    return models
 
 
 def _served_name(asked: str | None, names: list[str]) -> str:
+    if not names:
+        message = "model: this server has no model that this key may use"
+        raise RequestError(message, param="model", code="model_not_found", status=404)
     if asked and asked not in names:
         raise RequestError(
             f"model: {asked[:200]!r} does not exist; this server has {', '.join(names)}",

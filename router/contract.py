@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..protocol.generation import Request, Token
+from .tenancy.bill import Bill
 
 
 @dataclass(frozen=True)
 class Caller:
-    """Who asked, for the request's log line."""
+    """Who asked."""
 
     request_id: str  # the reply's x-request-id; the runs of a request with several prompts share it
     traceparent: str | None
     gateway_id: str | None = None  # the x-request-id that the request came with
+    bill: Bill | None = None  # with tenants
 
 
 class Run(Protocol):

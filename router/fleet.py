@@ -77,6 +77,8 @@ class LiveFleet:
         for field in request.features if self.nodes.links else ():
             if not any(field in view.info.features for view in self.nodes.links):
                 raise RequestError(f"{field}: every node is of a release without it", param=field)
+        if caller.bill:
+            request = caller.bill.tenant.confine(request)
         run = LiveRun(self, request, caller)
         try:
             await run.begin()

@@ -26,6 +26,8 @@ class RequestRecord:
 
     def placed(self, placement: Placement) -> None:
         self._placed_at = time.monotonic()
+        if self._caller.bill and not self._placements:
+            self._caller.bill.prompt_sent(self._prompt_tokens)
         self._metrics.placements[placement.reason].inc()
         computing = placement.prefill or placement.decode
         facts = {
@@ -42,8 +44,10 @@ class RequestRecord:
         self._resumes.append(cause)
         self._earlier_preemptions, self._preemptions = self._all_preemptions, 0
 
-    def heard(self, output: Output) -> None:
+    def heard(self, output: Output, tokens: int) -> None:
         now = time.monotonic()
+        if bill := self._caller.bill:
+            bill.generated(tokens)
         if self._first_at:
             self._metrics.inter_token.observe(now - self._last_at)
         else:
@@ -61,6 +65,7 @@ class RequestRecord:
         seconds = self._phases_s | {"decode": self._last_at - self._first_at, "total": total_s}
         fields = {
             "id": self._caller.request_id,
+            "tenant": self._caller.bill and self._caller.bill.tenant.name,
             "gateway_id": self._caller.gateway_id,
             "traceparent": self._caller.traceparent,
             "outcome": outcome,
@@ -92,3 +97,5 @@ class RequestRecord:
             }
             for phase, seconds in self._phases_s.items():
                 self._metrics.phases[phase].observe(seconds)
+        if bill := self._caller.bill:
+            bill.first_token(now - self._started_at, self._cached_tokens)

@@ -76,6 +76,8 @@ class LiveRun:
         self._fleet, self._request = fleet, request
         self._progress = Progress(request.sampling.n)
         self._ticket = Ticket(request, self._progress, party=id(caller))
+        if bill := caller.bill:
+            self._ticket.tenant, self._ticket.weight = bill.tenant.name, bill.tenant.weight
         self._record = RequestRecord(fleet.metrics, caller, len(request.prompt))
         self._attempt: _Attempt | None = None
         self._placing: asyncio.Task[None] | None = None
@@ -141,7 +143,9 @@ class LiveRun:
                 self.cached_tokens = output.timings.cached_tokens
         if tokens := self._progress.accept(output.tokens):
             self._attempt.fruitful, self._deaths, self._waited_s = True, 0, 0.0
-            self._record.heard(output)
+            self._record.heard(output, len(tokens))
+            if self._ticket.tenant:
+                self._fleet.queue.admission.shares.charge(self._ticket, len(tokens))
             self._unread += tokens
             if self._progress.done:  # its client may take its time to read them
                 self._fleet.queue.leave(self._ticket)

@@ -15,6 +15,8 @@ class Ticket:
     request: Request
     progress: Progress
     party: object  # requests of one party share one turn
+    tenant: str = ""
+    weight: float = 1.0
     under_way: bool = False  # a node has accepted it, so it is never refused
     shunned: set[NodeView] = field(default_factory=set)  # nodes that have refused it
     last: NodeView | None = None  # the node that it has left

@@ -1,4 +1,4 @@
-"""The order in which waiting requests get their turns. No clock or I/O."""
+"""The order among one tenant's waiting requests of one priority. No clock or I/O."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
@@ -17,21 +17,20 @@ class _Party:
     admitted: set[Ticket] = field(default_factory=set)
 
     @property
-    def rank(self) -> tuple[int, int, int]:
-        """Lower goes first. The middle term is the share of the fleet that it has already."""
-        first = self.waiting[0]
-        return first.request.priority, len(self.admitted), first.arrival
+    def rank(self) -> tuple[int, int]:
+        """Lower goes first. The first term is the share of the fleet that it has already."""
+        return len(self.admitted), self.waiting[0].arrival
 
 
 class Turns:
-    """By priority, then the party with the fewest requests running, then by arrival.
+    """The party with the fewest requests running goes first, then the oldest.
 
     So requests of one prompt go in order of arrival, and one of many prompts gets what they leave,
     but always one place.
     """
 
     def __init__(self) -> None:
-        self.waiting = 0
+        self.waiting = self.running = 0
         self._parties: dict[object, _Party] = {}
         self._line: list[_Party] = []  # those with a request that waits, by rank
 
@@ -69,7 +68,9 @@ class Turns:
         if party.waiting:
             del self._line[bisect_left(self._line, party.rank, key=_rank)]
         self.waiting -= len(party.waiting)
+        self.running -= len(party.admitted)
         yield party
+        self.running += len(party.admitted)
         self.waiting += len(party.waiting)
         if party.waiting:
             insort(self._line, party, key=_rank)

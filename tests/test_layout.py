@@ -15,7 +15,7 @@ LAYERS = [
 ]
 PURE_CORES = [
     *("scheduling.scheduler", "scheduling.generation", "kvtransfer.holder", "kvtransfer.receiver"),
-    *("node.core", "router.placement", "router.dispatch"),
+    *("node.core", "router.placement", "router.dispatch", "router.admission"),
 ]
 
 

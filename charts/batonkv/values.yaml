@@ -51,6 +51,11 @@ apiKey:
   existingSecret: ""
   key: api-key
 
+# A Secret with the file of tenants (docs/tenants.md). Routers follow its changes with no restart.
+tenants:
+  existingSecret: ""
+  key: tenants.yaml
+
 # Routers and nodes show this to each other. Without one, the first router makes one.
 clusterSecret:
   existingSecret: ""

@@ -50,6 +50,8 @@ def launch(
     sample_chat: bool,
 ) -> None:
     configure_logging("launcher", process.log_level, process.log_format)
+    if sample_chat and router.tenants and not router.api_keys:
+        raise StartupError("--sample-chat needs an --api-key of its own beside --tenants")
     front = listen(process.host, process.port)
     # The nodes fetch the weights, since only they can tell whether the model will run.
     checkpoint = open_model(model, source, "tokenizer")

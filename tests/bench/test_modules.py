@@ -63,6 +63,6 @@ def test_the_neighbours_benchmark_runs(tiny_model, capsys):
 
 
 def test_the_lookup_benchmark_runs(capsys, monkeypatch):
-    monkeypatch.setattr("batonkv.cluster.redis_index._LOOKUP_TIMEOUT_S", 60)
+    monkeypatch.setattr("batonkv.cluster.redis_client._CALL_TIMEOUT_S", 60)
     lookup.main(sizes=[16], repeats=2, redis_server=program("redis-server"))
     assert "16 nodes" in capsys.readouterr().out

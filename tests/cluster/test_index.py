@@ -93,7 +93,7 @@ def test_redis_follows_stores_and_evictions_and_answers_in_one_command(redis):
 
 
 def test_a_burst_of_lookups_is_not_taken_for_an_outage(monkeypatch):
-    monkeypatch.setattr("batonkv.cluster.redis_index._LOOKUP_TIMEOUT_S", 60)
+    monkeypatch.setattr("batonkv.cluster.redis_client._CALL_TIMEOUT_S", 60)
 
     async def run(index):
         probes = Probes.of(NAMES[:4], 1)
@@ -118,7 +118,7 @@ def lookup_among(server, held):
 
 
 def test_a_large_fleets_lookup_is_exact_and_mostly_takes_two_probes_a_node(monkeypatch):
-    monkeypatch.setattr("batonkv.cluster.redis_index._LOOKUP_TIMEOUT_S", 60)
+    monkeypatch.setattr("batonkv.cluster.redis_client._CALL_TIMEOUT_S", 60)
     draw = Random(0)
     with RedisServer() as server:
         server.start()

@@ -12,21 +12,13 @@ from batonkv.common.errors import RequestError
 from batonkv.protocol.generation import Request, Sampling
 from batonkv.router.contract import Caller
 from batonkv.router.room import Room
-from support.faults.rig import Rig, until
+from support.faults.rig import Rig, played, until
 from support.tags import TAG_VOCAB
 
 
 @pytest.fixture
 def rig():
     return Rig(block_size=4, context=256)
-
-
-def played(scenario):
-    @functools.wraps(scenario)
-    def test(rig, **parameters):
-        rig.play(scenario(rig, **parameters))
-
-    return test
 
 
 def request(length, seed, max_tokens=20, priority=0, n=1):

@@ -14,7 +14,7 @@ def test_requests_end_once_with_the_right_tokens_and_pools_end_empty():
     seen = sum(map(simulate, SEEDS), Counter())
     faults = "crash", "drain", "freeze", "cut", "slow", "preemption", "accepted draft"
     fetches = "complete", "short", "cancelled", "expired", "timeout", "broken", "damaged"
-    others = "by tcp", "by nixl", "by host", "came to a queue", "waited too long"
+    others = "by tcp", "by nixl", "by host", "came to a queue", "waited too long", "tenant"
     for event in (*faults, *(f"fetch {end}" for end in fetches), *others):
         assert seen[event], f"no seed reached: {event}"
 

@@ -44,6 +44,7 @@ EVERYTHING = {
         "node": {"digest": DIGEST},
     },
     "apiKey": {"existingSecret": "clients"},
+    "tenants": {"existingSecret": "123", "key": "true"},
     "rdma": {"resources": {"rdma/ib": 1}},
     "nodes": {
         **PLACEMENT,
@@ -235,7 +236,9 @@ def test_the_api_server_accepts_every_option_under_any_release_name(plane, relea
         json.loads(*m["data"].values())
         for m in api.list("configmaps", labelSelector="grafana_dashboard=1")
     ]
-    assert {board["uid"] for board in boards} == {"batonkv-kv-cache", "batonkv-requests"}
+    assert {board["uid"] for board in boards} == {
+        f"batonkv-{name}" for name in ("kv-cache", "requests", "tenants")
+    }
     (ingress,) = api.list("ingresses")
     assert (
         ingress["metadata"]["annotations"]["nginx.ingress.kubernetes.io/proxy-buffering"] == "off"

@@ -64,6 +64,14 @@ def test_the_routers_time_limits_are_values():
     assert (flags["queue_timeout"], flags["idle_timeout"]) == (2.5, 620)
 
 
+def test_with_tenants_alone_the_notes_and_the_test_pod_expect_no_api_key(plane):
+    values = BASIC | INGRESS | {"tenants": {"existingSecret": "teams"}}
+    notes = plane.helm(plane.namespace(), "install", "x", CHART, "--dry-run=server", values=values)
+    assert "Bearer $KEY" in notes.stdout and "WARNING" not in notes.stdout
+    (script,) = render(values)["Pod", "llm-batonkv-test"]["spec"]["containers"][0]["args"]
+    assert "/ready" in script and "/v1" not in script and compile(script, "test", "exec")
+
+
 def test_the_http_route_leads_to_the_service_by_the_paths_that_the_ingress_has():
     objects = render(
         BASIC | INGRESS | ROUTE, "--set=service.port=80,httpRoute.hostnames={*.llm.test}"
@@ -93,7 +101,11 @@ def test_it_can_be_a_subchart_that_its_parent_turns_on_and_off(tmp_path):
 def test_values_that_an_upgrade_reuses_need_none_of_the_newer_keys():
     absent = "httpRoute", "modelCache.downloadSize", "router.queueSeconds", "router.idleSeconds"
     added = "envFrom", "initContainers", "serviceAccount"
-    absent += "extraObjects", *(f"{pods}.{key}" for pods in ("router", "nodes") for key in added)
+    absent += (
+        "extraObjects",
+        "tenants",
+        *(f"{pods}.{key}" for pods in ("router", "nodes") for key in added),
+    )
     objects = render(BASIC, *(f"--set={key}=null" for key in absent))
     assert flags_of(pod_of(objects, "router")) == flags_of(pod_of(render(BASIC), "router"))
 

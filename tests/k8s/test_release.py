@@ -50,6 +50,7 @@ def chart_values(hub):
         "model": {"name": MODEL, "dtype": "float32", "token": {"existingSecret": "keys"}},
         "modelCache": {"create": True, "size": "1Gi"},
         "apiKey": {"existingSecret": "keys"},
+        "tenants": {"existingSecret": "keys", "key": "teams"},
         "disaggregate": "always",
         "router": pods | {"replicas": 1, "extraArgs": patience},
         "nodes": pods,
@@ -78,6 +79,7 @@ def installed(plane, hub, tmp_path_factory):
     api = plane.namespace()
     # As `kubectl create secret --from-file` makes them: with the file's last line break.
     api.create("secrets", "keys", stringData={"api-key": f"{API_KEY}\n", "token": f"{TOKEN}\n"})
+    api.patch("secrets/keys", stringData={"teams": "tenants: []"})
     volume = {
         "capacity": {"storage": "1Gi"},
         "accessModes": ["ReadWriteMany"],
@@ -117,6 +119,17 @@ def test_a_chat_goes_through_the_prefill_and_decode_pods_that_the_router_found(r
     assert decode.server.prompt_tokens("fetched") > 16
     assert_greedy(current_weights(release, weights), ids(50), release.complete(ids(50), 8)[1])
     assert http.post(f"{release.url}/v1/chat/completions", json=chat).status_code == 401
+
+
+def test_a_tenant_that_is_added_to_the_secret_is_served_with_no_restart(release):
+    teams = "tenants: [{name: search, keys: [new], tokens_per_minute: 1000}]"
+    release.api.patch("secrets/keys", stringData={"teams": teams})
+    (router,) = release.pods("router")
+    router.sync_secrets()
+    ask = {"json": {"prompt": "Hi", "max_tokens": 1}, "headers": {"x-api-key": "new"}}
+    url = f"{release.url}/v1/completions"
+    release.wait(lambda: "x-ratelimit-remaining-tokens" in http.post(url, **ask).headers)
+    assert router.starts == 1
 
 
 def test_nodes_reach_the_charts_redis_with_its_password(release):
@@ -282,12 +295,13 @@ def test_dashboards_and_alerts_show_a_fleet_that_is_short_of_kv(release, tmp_pat
             (trigger,) = objects["ScaledObject", f"llm-batonkv-{role}"]["spec"]["triggers"]
             assert len(server.query(trigger["metadata"]["query"], time=now)) == 1
         (group,) = server.get("rules")["groups"]
-        assert [rule["health"] for rule in group["rules"]] == ["ok"] * 6
+        assert [rule["health"] for rule in group["rules"]] == ["ok"] * 7
         (failing,) = (rule for rule in group["rules"] if rule["name"] == "BatonkvTransfersFailing")
         assert decoders <= server.values(failing["query"].replace("> 0.05", ">= 0"), "pod").keys()
         query = {rule["name"]: rule["query"] for rule in group["rules"]}
         waiting = query["BatonkvRequestsWaiting"].replace("min_", "max_").replace("1m", "1h")
         assert server.values(waiting, "pod").keys() == {p.name for p in release.pods("router")}
+        assert server.query(query["BatonkvTenantsFileBroken"].replace("== 0", "== 1"))
         writing = query["BatonkvRedisFailing"].replace("== 0", "== 1")
         assert server.values(writing, "release") == {"llm": len(nodes)}
 

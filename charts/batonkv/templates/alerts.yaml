@@ -56,6 +56,13 @@ spec:
           annotations:
             summary: {{ "{{ $value }} pods cannot write to Redis." | quote }}
             runbook_url: {{ print $alerts.runbookUrl "#failing-redis" | quote }}
+        - alert: BatonkvTenantsFileBroken
+          expr: |
+            batonkv_tenants_file_ok{ {{- $series }}} == 0
+          labels: { severity: warning }
+          annotations:
+            summary: {{ "{{ $labels.pod }} cannot read its tenants, and keeps the last good ones." | quote }}
+            runbook_url: {{ print $alerts.runbookUrl "#broken-tenants-file" | quote }}
         - alert: BatonkvFallbackKernels
           expr: |
             batonkv_kernel_fallback{ {{- $series }}} == 1

@@ -1,6 +1,7 @@
 {{- $name := include "batonkv.name" . }}
 {{- $own := .Values.router }}
 {{- $pod := dict "root" . "component" "router" "own" $own }}
+{{- $tenants := .Values.tenants | default dict }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "batonkv.metadata" (list . "router") | nindent 2 }}
@@ -46,6 +47,9 @@ spec:
             - --kubernetes-namespace={{ .Release.Namespace }}
             - --kubernetes-selector=app.kubernetes.io/name=batonkv,app.kubernetes.io/instance={{ .Release.Name }},app.kubernetes.io/component in (prefill,decode)
             - --disaggregate={{ .Values.disaggregate }}
+            {{- if $tenants.existingSecret }}
+            - --tenants=/etc/batonkv/tenants/tenants.yaml
+            {{- end }}
             {{- with $own.queueSeconds }}
             - --queue-timeout={{ . }}
             {{- end }}
@@ -67,5 +71,17 @@ spec:
           resources: {{- include "batonkv.resources" (list . $own.resources $tokenizerSize) | nindent 12 }}
           securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
-          volumeMounts: {{- include "batonkv.volumeMounts" $pod | nindent 12 }}
-      volumes: {{- include "batonkv.volumes" $pod | nindent 8 }}
+          volumeMounts:
+            {{- include "batonkv.volumeMounts" $pod | nindent 12 }}
+            {{- if $tenants.existingSecret }}
+            # A whole folder, because the kubelet never updates a subPath.
+            - { name: batonkv-tenants, mountPath: /etc/batonkv/tenants, readOnly: true }
+            {{- end }}
+      volumes:
+        {{- include "batonkv.volumes" $pod | nindent 8 }}
+        {{- with $tenants.existingSecret }}
+        - name: batonkv-tenants
+          secret:
+            secretName: {{ quote . }}
+            items: [{ key: {{ $tenants.key | default "tenants.yaml" | quote }}, path: tenants.yaml }]
+        {{- end }}

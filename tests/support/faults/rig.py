@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from contextlib import ExitStack, closing, nullcontext
-from functools import partial
+from functools import partial, wraps
 from random import Random
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -23,6 +23,8 @@ from batonkv.router.contract import Caller
 from batonkv.router.fleet import LiveFleet
 from batonkv.router.links import NodeLinks
 from batonkv.router.settings import FleetSettings
+from batonkv.router.tenancy.bill import Account, Bill
+from batonkv.router.tenancy.tenant import Tenant
 from batonkv.scheduling.settings import SchedulerSettings
 from support.faults.hardware import TagMemory, TagRunner, TagTransport
 from support.faults.world import Network, SimProcess, VirtualLoop
@@ -115,7 +117,7 @@ class Rig:
         views = [view for fleet in self.routers for view in fleet.nodes.links]
         busy = (not c.idle or c.store.pool.num_active or c.store.tier.num_active for c in cores)
         queues = [fleet.queue.admission for fleet in self.routers]
-        if any(queue._turns._parties or queue._rooms for queue in queues):
+        if any(queue.shares._levels or queue._rooms for queue in queues):
             return False
         return not any(busy) and not any(
             v.load.sequences or v.load.queued or v.promised for v in views
@@ -184,6 +186,19 @@ class Rig:
         yield patch("httpx.AsyncClient", lambda **_: nullcontext())
         yield patch.object(NodeLinks, "_describe", describe)
         yield patch.object(MemoryIndex, "apply", apply)
+
+
+def played(scenario):
+    @wraps(scenario)
+    def test(rig, **parameters):
+        rig.play(scenario(rig, **parameters))
+
+    return test
+
+
+def tenants_caller(name, account=None, **terms):
+    """Of one request."""
+    return Caller("id", None, bill=Bill(Tenant(name, (), **terms), account or Account()))
 
 
 async def until(condition, every_s=0.002):

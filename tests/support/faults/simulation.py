@@ -11,7 +11,7 @@ from contextlib import suppress
 from batonkv.common.errors import RequestError
 from batonkv.protocol.generation import Request, Sampling
 from batonkv.router.contract import Caller
-from support.faults.rig import Rig
+from support.faults.rig import Rig, tenants_caller
 from support.tags import TAG_VOCAB
 
 FAULTS = "crash", "drain", "freeze", "cut", "slow"
@@ -25,7 +25,8 @@ class Simulation:
         self.rig = Rig(seed, block_size=4, context=64, one_sided=seed % 4 > 0, **SHORT_LEASES)
         self.random, self.seen = self.rig.random, Counter()
         self._prompts = [self._tokens(self.random.randint(1, 30)) for _ in range(3)]
-        self._wide = Caller("of a request with many prompts", None)
+        self._weights = {"light": 1, "heavy": 3} if seed % 3 == 0 else {}
+        self._wide = self._caller()
 
     async def run(self):
         random, rig = self.random, self.rig
@@ -47,6 +48,13 @@ class Simulation:
             self.seen.update({f"by {k}": n for k, n in node.client.received_blocks.items()})
             self.seen["preemption"] += node.core.scheduler.preemptions
             self.seen["accepted draft"] += node.core.scheduler.drafter.accepted
+
+    def _caller(self):
+        if not self._weights:
+            return Caller("id", None)
+        name = self.random.choice(list(self._weights))
+        self.seen["tenant"] += 1
+        return tenants_caller(name, weight=self._weights[name], min_priority=-(name == "heavy"))
 
     def _tokens(self, count):
         return self.random.choices(range(TAG_VOCAB), k=count)
@@ -78,7 +86,7 @@ class Simulation:
         )
         request = Request(prompt=prompt, sampling=sampling, priority=random.choice([0, 0, -1, 1]))
         patience_s = random.uniform(0, 1) if random.random() < 0.25 else None
-        caller = self._wide if random.random() < 0.3 else None
+        caller = self._wide if random.random() < 0.3 else self._caller()
         self.seen["came to a queue"] += fleet.queue.admission.waiting > 0
         try:
             with suppress(TimeoutError):

@@ -185,9 +185,21 @@ class Pod(threading.Thread):
             stored = self.kubelet.plane.api.get(f"persistentvolumes/{bound['volumeName']}")
             return stored["spec"]["hostPath"]["path"]
         (self.folder / name).mkdir(exist_ok=True)
+        self.sync_secrets()
         return str(self.folder / name)
+
+    def sync_secrets(self):
+        """A kubelet does this every minute or so."""
+        for volume in (each for each in self.spec["volumes"] if "secret" in each):
+            (folder := self.folder / volume["name"]).mkdir(exist_ok=True)
+            for item in volume["secret"]["items"]:
+                text = self._secret(volume["secret"]["secretName"], item["key"])
+                (folder / "new").write_text(text)
+                (folder / "new").replace(folder / item["path"])
 
     def _localise(self, text, env, mounts):
         text = re.sub(r"\$\$|\$\((\w+)\)", lambda m: env.get(m[1], m[0]) if m[1] else "$", text)
         text = re.sub(r"[\w-]+\.[\w-]+\.svc", lambda m: self.kubelet.services[m[0]], text)
+        for mount, folder in mounts.items():
+            text = text.replace(f"={mount}/", f"={folder}/")
         return mounts.get(text, text.replace("0.0.0.0", self.address))

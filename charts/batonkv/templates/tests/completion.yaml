@@ -17,6 +17,10 @@ spec:
       args:
         - |
           import os, httpx
+          {{- if and (.Values.tenants).existingSecret (not .Values.apiKey.existingSecret) }}
+          # It has no key, and must not spend a tenant's tokens.
+          print(httpx.get(os.environ["URL"] + "/ready", trust_env=False).raise_for_status().text)
+          {{- else }}
           reply = httpx.post(
               os.environ["URL"] + "/v1/completions",
               json={"prompt": "The capital of France is", "max_tokens": 8},
@@ -26,6 +30,7 @@ spec:
           )
           print(reply.text)
           assert reply.raise_for_status().json()["usage"]["completion_tokens"]
+          {{- end }}
       env:
         - name: URL
           value: http://{{ include "batonkv.name" . }}.{{ .Release.Namespace }}.svc:{{ int .Values.service.port }}

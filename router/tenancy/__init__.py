@@ -1,0 +1,1 @@
+"""Many teams on one fleet: who is asking, what they may use, and what they have used."""

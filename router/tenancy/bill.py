@@ -1,0 +1,45 @@
+"""What tenants have used. No clock or I/O."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .tenant import Tenant
+
+
+@dataclass
+class Account:
+    """One tenant's tokens in this router. It outlasts any change to the file."""
+
+    on_first_token: Callable[[float], None] = lambda seconds: None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    unsettled: int = 0  # not yet counted against its limit; below zero after a refund
+
+
+@dataclass
+class Bill:
+    """One HTTP request's. Prompts are paid for before they wait, and output as it is made."""
+
+    tenant: Tenant
+    account: Account
+    prepaid: int = 0
+
+    def prompt_sent(self, tokens: int) -> None:
+        covered = min(tokens, self.prepaid)
+        self.prepaid -= covered
+        self.account.prompt_tokens += tokens
+        self.account.unsettled += tokens - covered
+
+    def first_token(self, seconds: float, cached_tokens: int) -> None:
+        self.account.on_first_token(seconds)
+        self.account.cached_tokens += cached_tokens
+
+    def generated(self, tokens: int) -> None:
+        self.account.output_tokens += tokens
+        self.account.unsettled += tokens
+
+    def close(self) -> None:
+        """Prompts that no node was given cost nothing."""
+        self.account.unsettled -= self.prepaid
+        self.prepaid = 0

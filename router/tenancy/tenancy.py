@@ -1,0 +1,81 @@
+"""A router's tenants: their keys, their limits, and the upkeep of both."""
+
+import asyncio
+import math
+
+from ...cluster.budgets import Balance, Budgets
+from ...common.errors import RequestError
+from .bill import Bill
+from .file import TenantFile
+from .metrics import TenantMetrics
+from .tenant import Tenant
+
+_UPKEEP_S = 1.0
+
+
+class Tenancy:
+    def __init__(self, file: TenantFile, budgets: Budgets, metrics: TenantMetrics) -> None:
+        self._file, self._budgets, self._metrics = file, budgets, metrics
+
+    def open_bill(self, keys: list[bytes]) -> Bill | None:
+        tenant = self._file.owner(keys)
+        return Bill(tenant, self._metrics.account(tenant.name)) if tenant else None
+
+    def close_bill(self, bill: Bill, status: int) -> None:
+        bill.close()
+        self._metrics.ended(bill.tenant.name, status)
+
+    async def prepay(self, bill: Bill, tokens: int, headers: dict[str, str]) -> None:
+        """Take a request's prompts from the limit, or refuse it. Adds to the reply's headers."""
+        if not (limit := bill.tenant.tokens_per_minute):
+            return
+        if not (balance := await self._spend(bill.tenant, limit, tokens)):
+            return
+        headers |= _limit_headers(limit, balance)
+        if balance.granted:
+            bill.prepaid = tokens
+            return
+        wait_s = max(math.ceil((balance.spent + min(tokens, limit) - limit) * 60 / limit), 1)
+        headers["retry-after"] = str(wait_s)
+        raise RequestError(
+            f"{bill.tenant.name} has used {balance.spent:.0f} of its {limit} tokens a minute, "
+            f"and this request needs {tokens}; try again in {wait_s} s",
+            code="rate_limit_exceeded",
+            status=429,
+        )
+
+    async def run(self) -> None:
+        async def reread() -> None:
+            while True:
+                await asyncio.sleep(_UPKEEP_S)
+                await asyncio.to_thread(self._file.refresh)
+
+        async def settle() -> None:
+            while True:
+                await self.settle()
+                await asyncio.sleep(_UPKEEP_S)
+
+        await asyncio.gather(reread(), settle())
+
+    async def settle(self) -> None:
+        """Count what running requests have generated, so that other routers see it."""
+        for tenant in self._file.tenants:
+            account = self._metrics.account(tenant.name)
+            if not tenant.tokens_per_minute:
+                account.unsettled = 0
+            elif account.unsettled:
+                await self._spend(tenant, tenant.tokens_per_minute, 0)
+
+    async def _spend(self, tenant: Tenant, limit: int, asked: int) -> Balance | None:
+        account = self._metrics.account(tenant.name)
+        used, account.unsettled = account.unsettled, 0
+        return await self._budgets.spend(tenant.name, limit, used, asked)
+
+
+def _limit_headers(limit: int, balance: Balance) -> dict[str, str]:
+    minutes, seconds = divmod(math.ceil(balance.spent * 60 / limit), 60)
+    return {
+        "x-ratelimit-limit-tokens": str(limit),
+        "x-ratelimit-remaining-tokens": str(max(int(limit - balance.spent), 0)),
+        "x-ratelimit-reset-tokens": f"{minutes}m{seconds}s" if minutes else f"{seconds}s",
+    }
