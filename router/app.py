@@ -151,7 +151,8 @@ class _Front:
             data = await read_body(request, *limits, place.hold)
             context_tokens = self._fleet.context_tokens
             models = _models(self._settings, self._fleet, request)
-            return await place.run(prepare)
+            bill = request.scope["bill"]
+            return await place.run(prepare, bill.tenant.name if bill else "")
 
 
 def _caller(request: Request) -> Caller:

@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from ...common.errors import RequestError
@@ -25,6 +27,7 @@ class _Pool:
     largest_body: float
     threads: ThreadPoolExecutor
     free_bytes: int
+    turns: defaultdict[str, asyncio.Semaphore]  # so that a tenant's flood queues behind itself
 
 
 class Workers:
@@ -35,7 +38,12 @@ class Workers:
 
     def __init__(self, bytes_a_pool: int) -> None:
         self._pools = [
-            _Pool(largest, ThreadPoolExecutor(threads, name), bytes_a_pool)
+            _Pool(
+                largest,
+                ThreadPoolExecutor(threads, name),
+                bytes_a_pool,
+                defaultdict(partial(asyncio.Semaphore, threads)),
+            )
             for name, largest, threads in _POOLS
         ]
 
@@ -67,5 +75,6 @@ class Place:
         self._pool.free_bytes += self._bytes
         self._bytes = 0
 
-    async def run(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._pool.threads, work)
+    async def run(self, work: Callable[[], T], tenant: str = "") -> T:
+        async with self._pool.turns[tenant] if tenant else nullcontext():
+            return await asyncio.get_running_loop().run_in_executor(self._pool.threads, work)
