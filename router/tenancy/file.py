@@ -10,7 +10,7 @@ import msgspec
 import yaml
 
 from ...common.errors import StartupError
-from .tenant import OPERATOR, Tenant
+from .tenant import OPERATOR, PATTERNS_IN_WORDS, Tenant
 
 log = logging.getLogger(__name__)
 
@@ -64,27 +64,32 @@ class _Contents(msgspec.Struct, forbid_unknown_fields=True):
     tenants: list[Tenant]
 
 
-class _RepeatedField(ValueError):
+class _Slip(ValueError):
     pass
 
 
 class _Loader(yaml.SafeLoader):  # type: ignore[misc]
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        """With a dash forgotten, YAML would quietly put one tenant in place of the one before."""
+        """Refuses two slips that YAML reads quietly."""
         names = [str(name.value) for name, _ in node.value]
-        if len(set(names)) < len(names):
-            raise _RepeatedField(f"the map at line {node.start_mark.line + 1} has a field twice")
+        if len(set(names)) < len(names):  # with a dash forgotten, a tenant replaces the one before
+            raise _Slip(f"the map at line {node.start_mark.line + 1} has a field twice")
+        for name, value in node.value:
+            if value.value == "" and not value.style:  # a blank `models` would open them all
+                raise _Slip(f"a field at line {name.start_mark.line + 1} has no value")
         return super().construct_mapping(node, deep)
 
 
 def parse_tenants(data: bytes) -> list[Tenant]:
     try:
-        tenants = msgspec.convert(yaml.load(data, _Loader), _Contents).tenants
-    except (msgspec.ValidationError, _RepeatedField) as error:
-        raise ValueError(str(error)) from None
+        # Not strict, because templates quote numbers, and YAML takes 2e5 for text.
+        tenants = msgspec.convert(yaml.load(data, _Loader), _Contents, strict=False).tenants
+    except (msgspec.ValidationError, _Slip) as error:
+        raise ValueError(_in_words(str(error))) from None
     except Exception as error:  # a bad tag or date raises what its constructor does
         mark = getattr(error, "problem_mark", None)
-        raise ValueError(f"invalid YAML{f' at line {mark.line + 1}' if mark else ''}") from None
+        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise ValueError(f"invalid YAML{place}") from None
     names: set[str] = set()
     owners: dict[str, str] = {}
     for tenant in tenants:
@@ -95,6 +100,12 @@ def parse_tenants(data: bytes) -> list[Tenant]:
             if owners.setdefault(key, tenant.name) != tenant.name:
                 raise ValueError(f"{owners[key]} and {tenant.name} have a key in common")
     return tenants
+
+
+def _in_words(message: str) -> str:
+    for pattern, words in PATTERNS_IN_WORDS.items():
+        message = message.replace(f"`str` matching regex {pattern!r}", words)
+    return message
 
 
 def _digest(key: bytes) -> bytes:

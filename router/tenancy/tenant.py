@@ -7,8 +7,14 @@ from msgspec.structs import replace
 
 from ...protocol.generation import Request
 
-Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_.@-]*\Z", max_length=63)]
-Key = Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]  # what a header carries unchanged
+_NAME = r"\A[A-Za-z0-9][A-Za-z0-9_.@-]*\Z"
+_KEY = r"\A[!-~]+\Z"  # what a header carries unchanged
+PATTERNS_IN_WORDS = {
+    _NAME: "an ASCII letter or digit, then more of them or any of _.@-",
+    _KEY: "printable ASCII with no space",
+}
+Name = Annotated[str, Meta(pattern=_NAME, max_length=63)]
+Key = Annotated[str, Meta(pattern=_KEY)]
 _MOST_URGENT = -(2**63)
 
 

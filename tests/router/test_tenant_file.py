@@ -18,7 +18,15 @@ def path(tmp_path):
     ("text", "cause"),
     [
         ("", "Expected `object`"),
-        ("tenants:", "Expected `array`"),
+        ("tenants:", "line 1 has no value"),
+        ("tenants:\n- name: a\n  keys: []\n  models:\n  # - gone", "line 4 has no value"),
+        ("tenants: [{name: a, keys: [], tokens_per_minute: }]", "has no value"),
+        ("tenants: [{name: a, keys: [one], s3cret}]", "has no value"),
+        ("tenants: [{name: équipe, keys: []}]", "ASCII letter or digit"),
+        ("tenants: [{name: a, keys: [s3cret two]}]", "ASCII with no space - at `$.tenants[0]"),
+        ("tenants: [{name: a, keys: [], weight: 'inf'}]", "weight"),
+        ("tenants: [{name: a, keys: [], tokens_per_minute: '200,000'}]", "tokens_per_minute"),
+        ("tenants:\n\t- name: a", "invalid YAML at line 2, column 1"),
         ("teams: []", "teams"),
         ("tenants: [{name: a}]", "keys"),
         ("tenants: [{name: a, keys: s3cret}]", "tenants[0].keys"),
@@ -44,6 +52,15 @@ def test_a_mistake_is_named_and_no_key_is_quoted(path, text, cause):
     with pytest.raises(StartupError) as error:
         TenantFile(path)
     assert cause in str(error.value) and "s3cret" not in str(error.value)
+
+
+@pytest.mark.parametrize("limit", ["200000", "'200000'", "2e5", "200_000", "200000.0"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_is_read_as_templates_and_windows_write_it(path, limit, encoding):
+    lines = "tenants:", "", "- name: a", "  keys: [k]", "  models: null", "  tokens_per_minute: "
+    path.write_bytes(("\r\n".join(lines) + limit).encode(encoding))
+    (tenant,) = TenantFile(path).tenants
+    assert (tenant.keys, tenant.models, tenant.tokens_per_minute) == (("k",), None, 200_000)
 
 
 def test_only_a_regular_file_will_do(path):
