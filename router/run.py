@@ -94,7 +94,11 @@ class LiveRun:
 
     async def begin(self) -> None:
         """Return once the request is accepted, so that a refusal can be an HTTP status."""
-        turn = self._fleet.queue.enter(self._ticket)
+        try:
+            turn = self._fleet.queue.enter(self._ticket)
+        except RequestError as error:
+            self._error = error  # or it would be recorded as a client that hung up
+            raise
         waits = not turn.done() and self._patience_s is None
         if waits and (node := self._fleet.queue.admission.likeliest_node(self._ticket)):
             self.decode_node, self._placing = node.url, asyncio.create_task(self._place(turn))

@@ -132,6 +132,7 @@ async def test_past_the_nodes_queue_limits_a_request_gets_a_429_at_once(rig):
     with pytest.raises(RequestError, match="queue is full") as refusal:
         await fleet.start(request(8, 0), Caller("id", None))
     assert refusal.value.status == 429
+    assert not fleet.metrics.finished["abort"].collect()[0].samples[0].value
     runs.pop().close()  # a client that hangs up gives its place back
     await rig.ask(fleet, request(8, 0))
     await running
