@@ -228,6 +228,9 @@ class RouterFlags:
     tenants: Annotated[
         Path | None, Option(help="A YAML file of tenants: their keys, weights and limits.")
     ] = None
+    otlp_traces_endpoint: Annotated[
+        str | None, Option(help="Send OpenTelemetry traces to this collector, by gRPC or HTTP.")
+    ] = None
     idle_timeout: Annotated[
         int,
         Option(

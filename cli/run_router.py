@@ -42,6 +42,13 @@ def run_router(
 
             redis = RedisIndex(process.redis_url)
 
+        export = None
+        if router.otlp_traces_endpoint:
+            import_extra("opentelemetry.exporter.otlp.proto.grpc", "--otlp-traces-endpoint", "otel")
+            from ..router.tracing.export import Export
+
+            export = Export(router.otlp_traces_endpoint)
+
         tenants = TenantFile(router.tenants, router.api_keys) if router.tenants else None
         stopping = asyncio.create_task(stop.wait())
         finding = asyncio.create_task(asyncio.to_thread(open_model, model, source, "tokenizer"))
@@ -86,7 +93,8 @@ def run_router(
             waiting = fleet.queue.admission.shares.waiting_of
             metrics = TenantMetrics(names[0], registry, tenants, waiting)
             tenancy = Tenancy(tenants, _budgets(process.redis_url), metrics)
-        app = create_app(api, checkpoint, tokenizer, fleet, registry, tenancy)
+        tracer = export.tracer if export else None
+        app = create_app(api, checkpoint, tokenizer, fleet, registry, tenancy, tracer)
         settle_memory()
 
         upkeep = [asyncio.create_task(fleet.nodes.run(discovery))]
@@ -104,6 +112,8 @@ def run_router(
         await first_of(http, *upkeep)
         if tenancy:
             await tenancy.settle()
+        if export:
+            await export.finish()
 
     run_process("router", process, main)
 

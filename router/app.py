@@ -5,6 +5,8 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
@@ -29,6 +31,9 @@ from .api.workers import Workers
 from .contract import Caller, Fleet
 from .tenancy.tenancy import Tenancy
 from .tenancy.tenant import OPERATOR
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
 
 ENDPOINTS = [
     *chat.ENDPOINTS,
@@ -73,6 +78,7 @@ def create_app(
     fleet: Fleet,
     registry: CollectorRegistry,
     tenancy: Tenancy | None = None,
+    tracer: "Tracer | None" = None,
 ) -> FastAPI:
     app = FastAPI(title="batonkv", redoc_url=None, root_path=_root_path(settings.root_path))
     builder = RequestBuilder.of_model(checkpoint, tokenizer)
@@ -94,6 +100,10 @@ def create_app(
         requests=request_counter(registry),
         error_shape=_error_shape,
     )
+    if tracer:
+        from .tracing.server import ServerSpans
+
+        app.add_middleware(ServerSpans, tracer=tracer, routes={each.path for each in ENDPOINTS})
     if settings.allowed_origins:  # outside the gate: a browser's preflight carries no key
         app.add_middleware(
             CORSMiddleware,
@@ -140,7 +150,7 @@ class _Front:
     async def _prepare(self, endpoint: Endpoint, request: Request) -> Reply | Response:
         def prepare() -> Reply | Response:
             body = parse_body(data, endpoint.body)
-            model = _served_name(body.model, list(models))
+            model = request.scope["model"] = _served_name(body.model, list(models))
             builder = replace(self._builder, context_tokens=context_tokens, adapter=models[model])
             context = Context(builder, model, request.scope["request_id"], self._hosted_tools)
             answer = endpoint.prepare(body, context)
@@ -156,10 +166,12 @@ class _Front:
 
 
 def _caller(request: Request) -> Caller:
-    trace = _TRACEPARENT.fullmatch(request.headers.get("traceparent", ""))
+    parent = _TRACEPARENT.fullmatch(request.headers.get("traceparent", ""))
     gateway_id = request.headers.get("x-request-id", "")[:_LONGEST_GATEWAY_ID]
     request_id, bill = request.scope["request_id"], request.scope["bill"]
-    return Caller(request_id, trace[0] if trace else None, gateway_id or None, bill)
+    if trace := request.scope.get("trace"):
+        trace = partial(trace, request.scope["model"])
+    return Caller(request_id, parent[0] if parent else None, gateway_id or None, bill, trace)
 
 
 def _add_model_routes(app: FastAPI, settings: ApiSettings, fleet: Fleet) -> None:

@@ -1,11 +1,27 @@
 """What the public API needs from the fleet behind it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ..common.errors import RequestError
 from ..protocol.generation import Request, Token
+from ..protocol.messages import Timings
+from .progress import Progress
 from .tenancy.bill import Bill
+
+
+class Trace(Protocol):
+    """Hears what happens to one run."""
+
+    def placed(self, facts: Mapping[str, object]) -> None: ...
+
+    def computed(self, timings: Timings) -> None:
+        """The node that it was last placed on has made its first tokens."""
+
+    def moved(self, cause: str) -> None: ...
+
+    def end(self, progress: Progress, error: RequestError | None, preemptions: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -16,6 +32,7 @@ class Caller:
     traceparent: str | None
     gateway_id: str | None = None  # the x-request-id that the request came with
     bill: Bill | None = None  # with tenants
+    trace: Callable[[Request], Trace] | None = None  # if the request is being traced
 
 
 class Run(Protocol):

@@ -7,7 +7,8 @@ class Progress:
     def __init__(self, choices: int) -> None:
         self.outputs: dict[int, list[int]] = {choice: [] for choice in range(choices)}  # unfinished
         self.tokens = 0
-        self.reason: FinishReason = "stop"
+        self.reason: FinishReason = "stop"  # the last choice's
+        self.reasons: dict[int, FinishReason] = {}
 
     @property
     def done(self) -> bool:
@@ -28,4 +29,4 @@ class Progress:
 
     def finish(self, choice: int, reason: FinishReason) -> None:
         self.outputs.pop(choice, None)
-        self.reason = reason
+        self.reason = self.reasons[choice] = reason

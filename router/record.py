@@ -1,9 +1,10 @@
-"""What happened to one request: its metrics, and the one log line that explains it."""
+"""What happened to one request: its metrics, its trace, and the one log line that explains it."""
 
 import logging
 import time
 
 from ..common.errors import RequestError
+from ..protocol.generation import Request
 from ..protocol.messages import Output
 from .contract import Caller
 from .metrics import RouterMetrics
@@ -14,8 +15,9 @@ log = logging.getLogger(__name__)
 
 
 class RequestRecord:
-    def __init__(self, metrics: RouterMetrics, caller: Caller, prompt_tokens: int) -> None:
-        self._metrics, self._caller, self._prompt_tokens = metrics, caller, prompt_tokens
+    def __init__(self, metrics: RouterMetrics, caller: Caller, request: Request) -> None:
+        self._metrics, self._caller, self._prompt_tokens = metrics, caller, len(request.prompt)
+        self._trace = caller.trace(request) if caller.trace else None
         self._started_at = self._placed_at = time.monotonic()
         self._first_at = self._last_at = 0.0
         self._phases_s: dict[str, float] = {}
@@ -38,16 +40,22 @@ class RequestRecord:
             "holder": computing.holder and computing.holder.url,
         }
         self._placements.append({name: value for name, value in facts.items() if value is not None})
+        if self._trace:
+            self._trace.placed(self._placements[-1])
 
     def moved(self, cause: str) -> None:
         self._metrics.resumes[cause].inc()
         self._resumes.append(cause)
         self._earlier_preemptions, self._preemptions = self._all_preemptions, 0
+        if self._trace:
+            self._trace.moved(cause)
 
     def heard(self, output: Output, tokens: int) -> None:
         now = time.monotonic()
         if bill := self._caller.bill:
             bill.generated(tokens)
+        if self._trace and output.timings:
+            self._trace.computed(output.timings)
         if self._first_at:
             self._metrics.inter_token.observe(now - self._last_at)
         else:
@@ -78,6 +86,8 @@ class RequestRecord:
             "placements": self._placements,
         }
         log.info("request", extra={"fields": fields})
+        if self._trace:
+            self._trace.end(progress, error, self._all_preemptions)
 
     @property
     def _all_preemptions(self) -> int:

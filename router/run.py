@@ -78,7 +78,7 @@ class LiveRun:
         self._ticket = Ticket(request, self._progress, party=id(caller))
         if bill := caller.bill:
             self._ticket.tenant, self._ticket.weight = bill.tenant.name, bill.tenant.weight
-        self._record = RequestRecord(fleet.metrics, caller, len(request.prompt))
+        self._record = RequestRecord(fleet.metrics, caller, request)
         self._attempt: _Attempt | None = None
         self._placing: asyncio.Task[None] | None = None
         self._unread: list[Token] = []

@@ -65,6 +65,7 @@ def test_every_folder_of_source_is_packaged():
     ("modules", "unwanted"),
     [
         (["cli.main", "cli.supervisor.launcher", "cli.run_router", "router.fleet"], {"torch"}),
+        (["cli.run_router", "router.app"], {"batonkv.router.tracing", "opentelemetry.sdk", "grpc"}),
         (PURE_CORES, {"torch", "asyncio", "socket"}),
     ],
 )

@@ -239,6 +239,8 @@ ingress:
 monitoring:
   # Where KEDA asks for metrics.
   prometheusUrl: ""
+  # Routers send OpenTelemetry traces here, as to grpc://collector.observability.svc:4317.
+  tracesEndpoint: ""
   # These two need the Prometheus operator. Give them the labels that your Prometheus selects by.
   podMonitor:
     enabled: false

@@ -181,8 +181,7 @@ _ROWS: dict[str, dict[str, Any]] = {
         "enable-sleep-mode": OFF,
         "weight-transfer-config": NEVER,
     },
-    "there are no traces, but a request's `traceparent` is logged with its timings": {
-        "otlp-traces-endpoint": NEVER,
+    "--otlp-traces-endpoint traces each request's phases, but not the model's steps": {
         "collect-detailed-traces": NEVER,
     },
     "there are no plug-ins; --tool-call-parser and --reasoning-parser name built-in formats": {

@@ -64,6 +64,12 @@ def test_the_routers_time_limits_are_values():
     assert (flags["queue_timeout"], flags["idle_timeout"]) == (2.5, 620)
 
 
+def test_routers_send_traces_only_where_they_are_told_to():
+    for endpoint in None, "grpc://collector.test:4317":
+        objects = render(BASIC | {"monitoring": {"tracesEndpoint": endpoint}})
+        assert flags_of(pod_of(objects, "router"))["otlp_traces_endpoint"] == endpoint
+
+
 def test_with_tenants_alone_the_notes_and_the_test_pod_expect_no_api_key(plane):
     values = BASIC | INGRESS | {"tenants": {"existingSecret": "teams"}}
     notes = plane.helm(plane.namespace(), "install", "x", CHART, "--dry-run=server", values=values)

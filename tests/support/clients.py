@@ -19,6 +19,7 @@ LIBRARIES = {
     "openai-agents": ["openai-agents==0.28.0"],
     "pydantic-ai": ["pydantic-ai-slim[openai,anthropic]==2.82.0"],
     "langchain": ["langchain==1.7.1", "langchain-openai==1.8.11", "langchain-anthropic==1.9.3"],
+    "rotel": ["rotel==0.0.1a15"],  # an OpenTelemetry collector
     "litellm": ["litellm==1.114.2"],
 }
 

@@ -50,6 +50,9 @@ spec:
             {{- if $tenants.existingSecret }}
             - --tenants=/etc/batonkv/tenants/tenants.yaml
             {{- end }}
+            {{- with .Values.monitoring.tracesEndpoint }}
+            - {{ include "batonkv.literal" (print "--otlp-traces-endpoint=" .) }}
+            {{- end }}
             {{- with $own.queueSeconds }}
             - --queue-timeout={{ . }}
             {{- end }}

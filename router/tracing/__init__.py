@@ -1,0 +1,1 @@
+"""OpenTelemetry traces. Only a router with `--otlp-traces-endpoint` imports this folder."""
