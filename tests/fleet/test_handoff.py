@@ -217,3 +217,7 @@ def test_a_frozen_prefill_node_costs_time_but_not_the_answer(split, tiny_model):
     with counting(split) as change:
         split.front.complete(cold(100))
     assert change["decode fetched"] == 99
+
+
+def test_a_node_names_its_role_and_its_models_tier(split):
+    assert split.decode.metric("batonkv_node_info", role="decode", tier="tuned") == 1
