@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..checkpoint.config import DTYPE_BYTES, DType, ModelConfig
+from ..checkpoint.config import DTYPE_BYTES, DType, ModelConfig, ModelShape
 from ..common.errors import StartupError
 
 GIB = 2**30
@@ -26,6 +26,25 @@ _PROMPTS_HELD = 2  # by a prefill node: it ships one while it computes the next
 
 
 @dataclass(frozen=True)
+class ModelSizes:
+    shape: ModelShape
+    parameters: int  # all but norms and biases
+    parameters_per_token: int  # those that the layers multiply one token by
+    windows: tuple[int | None, ...]  # by layer
+    can_split: bool = True  # over ranks
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> "ModelSizes":
+        vocabulary = config.vocab_size * config.hidden_size * (2 - config.tie_word_embeddings)
+        per_token = config.matrix_parameters(active=True) - vocabulary
+        windows = config.windows or (None,) * config.num_hidden_layers
+        return cls(config, config.matrix_parameters(), per_token, windows)
+
+    def weight_bytes(self, dtype: DType) -> int:
+        return self.parameters * DTYPE_BYTES[dtype]
+
+
+@dataclass(frozen=True)
 class Needs:
     gpu_bytes: int
     gpu_memory_utilization: float
@@ -45,19 +64,20 @@ class NodePlan:
     handoff_s: float
 
 
-def weight_bytes(config: ModelConfig, dtype: DType) -> int:
-    return config.matrix_parameters() * DTYPE_BYTES[dtype]
-
-
-def plan_nodes(config: ModelConfig, needs: Needs, pinned: int | None = None) -> list[NodePlan]:
+def plan_nodes(model: ModelSizes, needs: Needs, pinned: int | None = None) -> list[NodePlan]:
     """One for each tensor-parallel size that holds a request, the smallest first."""
-    sizes = [pinned] if pinned else [gpus for gpus in _GPUS_IN_A_NODE if _splits(config, gpus)]
-    config.check_ranks(sizes[-1])
-    plans = [plan for gpus in sizes if (plan := _plan_node(config, needs, gpus)).requests > 0]
+    sizes = [pinned] if pinned else [gpus for gpus in _GPUS_IN_A_NODE if _splits(model, gpus)]
+    model.shape.check_ranks(sizes[-1])
+    if sizes[-1] > 1 and not model.can_split:
+        raise StartupError(f"this model's class has no plan for splitting it over {pinned} GPUs")
+    plans = [plan for gpus in sizes if (plan := _plan_node(model, needs, gpus)).requests > 0]
     if not plans:
-        advice = "more ranks, " * bool(pinned) + "a larger --gpu or a shorter --context"
+        advice = (
+            "more ranks, " * bool(pinned and model.can_split)
+            + "a larger --gpu or a shorter --context"
+        )
         raise StartupError(
-            f"{weight_bytes(config, needs.dtype) / GIB:.1f} GiB of weights and one request of "
+            f"{model.weight_bytes(needs.dtype) / GIB:.1f} GiB of weights and one request of "
             f"{needs.context_tokens} tokens do not fit in {sizes[-1]} GPUs of "
             f"{needs.gpu_bytes / GIB:g} GiB; choose {advice}"
         )
@@ -77,13 +97,11 @@ def choose_prefill(plans: list[NodePlan], busy_gpus: float) -> tuple[NodePlan, i
     return min(fleets, key=lambda fleet: fleet[0].gpus * fleet[1])
 
 
-def prompt_flops(config: ModelConfig, tokens: int, cached: int) -> int:
+def prompt_flops(model: ModelSizes, tokens: int, cached: int) -> int:
     """Of the layers' products and attention, for the tokens after the first `cached`."""
-    vocabulary = config.vocab_size * config.hidden_size * (2 - config.tie_word_embeddings)
-    products = (config.matrix_parameters(active=True) - vocabulary) * (tokens - cached)
-    windows = config.windows or [None] * config.num_hidden_layers
-    pairs = sum(_attended(tokens, window) - _attended(cached, window) for window in windows)
-    return 2 * (products + 2 * pairs * config.num_attention_heads * config.head_dim)
+    products = model.parameters_per_token * (tokens - cached)
+    pairs = sum(_attended(tokens, window) - _attended(cached, window) for window in model.windows)
+    return 2 * (products + 2 * pairs * model.shape.num_attention_heads * model.shape.head_dim)
 
 
 def _attended(tokens: int, window: int | None) -> int:
@@ -92,16 +110,18 @@ def _attended(tokens: int, window: int | None) -> int:
     return widest * (widest + 1) // 2 + (tokens - widest) * widest
 
 
-def _splits(config: ModelConfig, gpus: int) -> bool:
-    kv_heads = config.num_key_value_heads
-    return config.num_attention_heads % gpus == 0 and 0 in (kv_heads % gpus, gpus % kv_heads)
+def _splits(model: ModelSizes, gpus: int) -> bool:
+    heads, kv_heads = model.shape.num_attention_heads, model.shape.num_key_value_heads
+    even = heads % gpus == 0 and 0 in (kv_heads % gpus, gpus % kv_heads)
+    return even and (gpus == 1 or model.can_split)
 
 
-def _plan_node(config: ModelConfig, needs: Needs, gpus: int) -> NodePlan:
+def _plan_node(model: ModelSizes, needs: Needs, gpus: int) -> NodePlan:
+    shape = model.shape
     usable = gpus * (int(needs.gpu_bytes * needs.gpu_memory_utilization) - WORKING_BYTES)
-    pool_bytes = usable - weight_bytes(config, needs.dtype)
-    copies = max(gpus // config.num_key_value_heads, 1)  # with more GPUs than heads, heads repeat
-    block_bytes = config.kv_bytes_per_token(needs.dtype) * needs.block_size * copies
+    pool_bytes = usable - model.weight_bytes(needs.dtype)
+    copies = max(gpus // shape.num_key_value_heads, 1)  # with more GPUs than heads, heads repeat
+    block_bytes = shape.kv_bytes_per_token(needs.dtype) * needs.block_size * copies
     blocks, request_blocks = pool_bytes // block_bytes, -(-needs.context_tokens // needs.block_size)
     handoff_bytes = request_blocks * block_bytes
     return NodePlan(

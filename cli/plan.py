@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Annotated, Literal
 
 from typer import Argument, Option
@@ -12,13 +13,14 @@ from ..bench.plan import (
     GPU_TFLOPS,
     PEAK_SHARE,
     WORKING_BYTES,
+    ModelSizes,
     Needs,
     choose,
     choose_prefill,
     plan_nodes,
     prompt_flops,
-    weight_bytes,
 )
+from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.opening import open_model
 from ..common.errors import StartupError
@@ -72,7 +74,7 @@ def plan(
     """Work out the GPUs that a model needs, from its config alone."""
     gpu_gib = _gpu_gib(gpu)
     checkpoint = open_model(model, source, "config")
-    config, trained = checkpoint.family_config, checkpoint.config.max_position_embeddings
+    sizes, trained = _sizes(checkpoint), checkpoint.config.max_position_embeddings
     if context and context > trained:
         raise StartupError(f"--context {context} is past the model's {trained} tokens")
     needs = Needs(
@@ -85,12 +87,12 @@ def plan(
     )
     if not prefill.gpu_tflops and needs.dtype != "float32":
         prefill = replace(prefill, gpu_tflops=GPU_TFLOPS.get(gpu.lower()))
-    plans = plan_nodes(config, needs, tensor_parallel_size)
+    plans = plan_nodes(sizes, needs, tensor_parallel_size)
     best, nodes = choose(plans, concurrency)
-    sizes = ", ".join(f"{each.requests:,} at size {each.gpus}" for each in plans)
+    fitting = ", ".join(f"{each.requests:,} at size {each.gpus}" for each in plans)
     rows = {
-        "Weights": f"{weight_bytes(config, needs.dtype) / GIB:,.1f} GiB in {needs.dtype}",
-        "KV a token": f"{config.kv_bytes_per_token(needs.dtype):,} bytes",
+        "Weights": f"{sizes.weight_bytes(needs.dtype) / GIB:,.1f} GiB in {needs.dtype}",
+        "KV a token": f"{sizes.shape.kv_bytes_per_token(needs.dtype):,} bytes",
         "GPU": f"{gpu_memory_utilization:.0%} of {gpu_gib:g} GiB, "
         f"less an assumed {WORKING_BYTES // GIB} GiB for steps",
         "Load": f"{concurrency:,} at once, of {needs.context_tokens:,} tokens each",
@@ -98,30 +100,43 @@ def plan(
         "Decode nodes": f"{nodes:,}",
         "Decode GPUs": f"{nodes * best.gpus:,}",
         "KV pool of a node": f"{best.pool_bytes / GIB:,.1f} GiB, {best.pool_tokens:,} tokens",
-        "Requests that fit a node": f"{best.requests:,} ({sizes})",
+        "Requests that fit a node": f"{best.requests:,} ({fitting})",
         "Hand-off of a request": f"{best.handoff_bytes / GIB:,.2f} GiB, "
         f"{best.handoff_s * 1000:,.0f} ms at {link_gbps:g} Gbit/s",
     }
-    for name, value in (rows | _prefill_rows(config, needs, concurrency, prefill)).items():
+    for name, value in (rows | _prefill_rows(sizes, needs, concurrency, prefill)).items():
         print(f"{name:26}{value}")
 
 
+def _sizes(checkpoint: Checkpoint) -> ModelSizes:
+    if isinstance(checkpoint.config, ModelConfig):
+        return ModelSizes.of(checkpoint.config)
+    if not find_spec("torch"):
+        raise StartupError(
+            f"sizing {checkpoint.architecture} needs torch, which the nodes' image has and the "
+            "router's lacks"
+        )
+    from ..bench.class_sizes import class_sizes
+
+    return class_sizes(checkpoint)
+
+
 def _prefill_rows(
-    config: ModelConfig, needs: Needs, concurrency: int, flags: PrefillFlags
+    sizes: ModelSizes, needs: Needs, concurrency: int, flags: PrefillFlags
 ) -> dict[str, str]:
     if (flags.output_tokens or 0) >= needs.context_tokens:
         raise StartupError(
             f"--output-tokens {flags.output_tokens} leaves no prompt in a --context of "
             f"{needs.context_tokens}"
         )
-    plans = plan_nodes(config, needs, flags.prefill_tensor_parallel_size)
+    plans = plan_nodes(sizes, needs, flags.prefill_tensor_parallel_size)
     if not flags.gpu_tflops:
         return {"Prefill nodes": "give --gpu-tflops to size them"}
     output = flags.output_tokens or max(needs.context_tokens // 8, 1)
     prompt = needs.context_tokens - output
     cached = int(prompt * flags.cached_share)
     arrivals_per_s = concurrency * flags.stream_rate / output  # one for each reply that ends
-    gpu_seconds = prompt_flops(config, prompt, cached) / (flags.gpu_tflops * 1e12 * PEAK_SHARE)
+    gpu_seconds = prompt_flops(sizes, prompt, cached) / (flags.gpu_tflops * 1e12 * PEAK_SHARE)
     best, nodes = choose_prefill(plans, arrivals_per_s * gpu_seconds)
     return {
         "Prompts": f"{arrivals_per_s:,.2f} a second, of {prompt:,} tokens with {cached:,} cached",

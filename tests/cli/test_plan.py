@@ -11,9 +11,16 @@ from safetensors import safe_open
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from batonkv.bench.plan import prompt_flops, weight_bytes
+from batonkv.bench.architectures.tiny import save_tiny_checkpoint
+from batonkv.bench.class_sizes import class_sizes
+from batonkv.bench.plan import ModelSizes, prompt_flops
 from batonkv.checkpoint.checkpoint import Checkpoint
+from batonkv.checkpoint.reading import ConfigOptions
 from batonkv.cli.main import main
+from batonkv.kernels.reference import ReferenceBackend
+from batonkv.layers.loader import Target
+from batonkv.models.registry import blueprint_of
+from support.families import save_family
 from support.k8s.hub import MODEL, TOKEN, Hub
 
 QWEN_72B = {
@@ -39,13 +46,16 @@ QWEN3_32B = {
     "max_position_embeddings": 40960,
 }
 
+DISTILGPT2 = {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2", "n_layer": 6}
+SMOLLM3_3B = {"architectures": ["SmolLM3ForCausalLM"], "model_type": "smollm3"}
+
 
 @pytest.fixture
 def plan(tmp_path, monkeypatch, capsys):
     """Gives the printed rows by name, or the error line."""
 
-    def run(*flags, **overrides):
-        (tmp_path / "config.json").write_text(json.dumps(QWEN_72B | overrides))
+    def run(*flags, config=QWEN_72B, **overrides):
+        (tmp_path / "config.json").write_text(json.dumps(config | overrides))
         monkeypatch.setattr(sys, "argv", ["batonkv", "plan", str(tmp_path), *flags])
         with pytest.raises(SystemExit) as ended:
             main()
@@ -114,7 +124,7 @@ def test_the_work_of_a_token_is_what_torch_counts(tiny_model):
     layers = AutoModelForCausalLM.from_pretrained(tiny_model, attn_implementation="eager").model
     with FlopCounterMode(display=False) as counter:
         layers(torch.tensor([[1]]))
-    flops = prompt_flops(Checkpoint.open(tiny_model).config, 1, cached=0)
+    flops = prompt_flops(ModelSizes.of(Checkpoint.open(tiny_model).config), 1, cached=0)
     assert flops == pytest.approx(counter.get_total_flops(), abs=64)  # but for the rotary angles
 
 
@@ -151,7 +161,45 @@ def test_the_weights_are_those_of_a_real_checkpoint(tiny_model):
     with safe_open(tiny_model / "model.safetensors", "pt") as stored:
         tensors = [stored.get_tensor(name) for name in stored.keys()]  # noqa: SIM118
     matrices = sum(tensor.nbytes for tensor in tensors if tensor.ndim == 2)
-    assert weight_bytes(Checkpoint.open(tiny_model).config, "float32") == matrices
+    assert ModelSizes.of(Checkpoint.open(tiny_model).config).weight_bytes("float32") == matrices
+
+
+def test_a_tuned_model_whose_config_transformers_reads_is_sized(plan):
+    rows = plan(config=SMOLLM3_3B)
+    assert rows["Weights"] == "5.7 GiB in bfloat16"  # 3.08 billion parameters
+    assert rows["KV a token"] == f"{36 * 2 * 4 * 128 * 2:,} bytes"
+
+
+def test_a_class_that_cannot_be_split_gets_nodes_of_one_gpu(plan):
+    rows = plan("--concurrency=10000", config=DISTILGPT2)
+    assert rows["KV a token"] == f"{6 * 2 * 768 * 2:,} bytes"
+    assert (rows["Tensor-parallel size"], rows["Decode nodes"]) == ("1", "3")
+    assert "no plan for splitting" in plan("-tp=2", config=DISTILGPT2)
+
+
+def test_a_model_that_would_not_be_served_is_not_sized(plan):
+    mamba = {"architectures": ["MambaForCausalLM"], "model_type": "mamba", "num_hidden_layers": 1}
+    assert "MambaForCausalLM cannot be served" in plan(config=mamba)
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3-moe"])
+def test_a_class_is_counted_as_its_familys_config_is(tmp_path, family):
+    folder = save_family(tmp_path, family)
+    tuned = ModelSizes.of(config := Checkpoint.open(folder).config)
+    general = class_sizes(Checkpoint.open(folder, ConfigOptions("transformers")))
+    tied_head = config.vocab_size * config.hidden_size * config.tie_word_embeddings
+    assert general.parameters == tuned.parameters + tied_head
+    assert prompt_flops(general, 100, cached=10) == prompt_flops(tuned, 100, cached=10)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "gemma3"])  # the second has a tower for images
+def test_the_weights_of_a_class_are_what_a_node_holds(tmp_path, model_type):
+    save_tiny_checkpoint(model_type, tmp_path)
+    checkpoint = Checkpoint.open(tmp_path, ConfigOptions("transformers"))
+    target = Target(ReferenceBackend(torch.device("cpu")), torch.float32, 128)
+    held = blueprint_of(checkpoint).build(target).weight_bytes
+    planned = class_sizes(checkpoint).weight_bytes("float32")
+    assert planned == pytest.approx(held, rel=0.02)  # but for norms and biases
 
 
 def test_only_the_config_is_downloaded(tiny_model, tmp_path):
