@@ -16,7 +16,7 @@ from .probing import needed_repairs
 log = logging.getLogger(__name__)
 
 _SWITCHES = ("enable_thinking", "thinking")
-_HELLO = {"role": "user", "content": "Hello"}
+_HELLO = {"role": "user", "content": "Hello, probe"}
 _SAME_ROLES = {"developer": "system", "function": "tool"}
 
 
@@ -30,6 +30,7 @@ class ChatTemplate:
         self._formats = formats
         self._defaults = defaults
         self._no_tools: list[JsonObject] | None = None
+        self._needs_parts = False
         self._repairs = cache(self._find_repairs)
         # A client's variable with one of these names would replace the template or its input.
         self._reserved = {"self", "messages"}.union(
@@ -40,6 +41,9 @@ class ChatTemplate:
             raise StartupError(f"--default-chat-template-kwargs may not set {min(taken)!r}")
         if not self._probe(History([_HELLO], [], formats)):
             self._no_tools = []  # a template that was written only for tools may loop over them
+        if not self._shows_a_question():  # one for images may read only lists of parts
+            self._needs_parts = True
+            self._needs_parts = self._shows_a_question()
 
     def render(self, chat: Chat) -> str:
         if not chat.messages:
@@ -69,8 +73,9 @@ class ChatTemplate:
 
     def _apply(self, history: History, variables: JsonObject, chat: Chat) -> str:
         try:
+            turns = self._formats.history(history.turns)
             text: str = self._tokenizer.apply_chat_template(
-                self._formats.history(history.turns),
+                list(map(_with_parts, turns)) if self._needs_parts else turns,
                 tools=history.tools or self._no_tools,
                 tokenize=False,
                 add_generation_prompt=chat.add_generation_prompt
@@ -87,6 +92,9 @@ class ChatTemplate:
             return self._apply(history, self._defaults | variables, Chat(messages=[]))
         except RequestError:
             return ""
+
+    def _shows_a_question(self) -> bool:
+        return _HELLO["content"] in self._probe(History([_HELLO], [], self._formats))
 
     def _variables(self, chat: Chat) -> JsonObject:
         asked: JsonObject = {}
@@ -112,6 +120,10 @@ def _switched(variables: JsonObject) -> JsonObject:
     """Templates know the thinking switch by one of two names."""
     given = [variables[name] for name in _SWITCHES if isinstance(variables.get(name), bool)]
     return dict.fromkeys(_SWITCHES, given[0]) | variables if given else variables
+
+
+def _with_parts(turn: JsonObject) -> JsonObject:
+    return turn | {"content": [{"type": "text", "text": turn["content"]}]}
 
 
 def _concerns_a_tool(turn: JsonObject) -> bool:

@@ -146,7 +146,7 @@ _ROWS: dict[str, dict[str, Any]] = {
     "each step is planned while the one before it runs; leave it out": {
         "num-scheduler-steps": ("1",),
     },
-    "a message's parts are joined into one string; leave it out": {
+    "the template gets a message's text in the form that it reads; leave it out": {
         "chat-template-content-format": ("auto", "string"),
     },
     "a request cannot bring a template; use --chat-template": {"trust-request-chat-template": OFF},

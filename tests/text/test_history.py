@@ -15,6 +15,7 @@ TEMPLATES = [
     *("glm4_7", "gptoss", "lfm2", "llama3", "llama3_1", "llama3_2", "mistral", "mistral_v3"),
     *("mistral_medium_3_5", "nemotron_3_nano", "olmo3_instruct", "phi3", "phi4_mini", "qwen2_5"),
     *("qwen3", "qwen3_5_think", "qwen3_coder", "smollm2"),
+    *("idefics3", "llava_next", "smolvlm"),  # these read a turn only as a list of parts
 ]
 MORE_TEMPLATES = [
     *("ibm-granite-granite-3.3-2B-Instruct", "ibm-granite-granite-4.0", "Kimi-K2-Instruct"),
