@@ -1,10 +1,12 @@
 """A conversation, in OpenAI's shape. The other dialects translate into it."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from ..common.errors import RequestError
+from .checked import bad_field
 
 MAX_TOOLS = 1024
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
@@ -21,7 +23,7 @@ class Part(Struct):
     thinking: Any = None
 
 
-Content = str | list[Part] | None
+Content = str | list[Part | str] | None
 
 
 class FunctionCall(Struct):
@@ -29,14 +31,27 @@ class FunctionCall(Struct):
     arguments: str | JsonObject | None = None
 
 
+class CustomCall(Struct):
+    name: str
+    input: str = ""
+
+
 class ToolCall(Struct):
-    function: FunctionCall
+    function: FunctionCall | None = None
     id: str | None = None
+    custom: CustomCall | None = None
+
+    def called(self, param: str) -> FunctionCall:
+        if self.custom:
+            return FunctionCall(self.custom.name, {"input": self.custom.input})
+        if not self.function:
+            raise bad_field(f"{param}.function", "required")
+        return self.function
 
 
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Content = None
+    content: Content | JsonObject = None  # an object only as a tool's result
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -47,7 +62,8 @@ class Message(Struct):
     @property
     def thoughts(self) -> str | None:
         parts = self.content if isinstance(self.content, list) else []
-        within = "\n".join(part.thinking for part in parts if isinstance(part.thinking, str))
+        said = (part.thinking for part in parts if isinstance(part, Part))
+        within = "\n".join(thought for thought in said if isinstance(thought, str))
         return self.reasoning_content or self.reasoning or within or None
 
 
@@ -99,15 +115,19 @@ class Chat(Struct, kw_only=True):
         return [] if self.tool_choice == "none" else tools
 
 
-def text_of(content: Content, param: str | None = None) -> str:
+def text_of(content: Content | JsonObject, param: str | None = None) -> str:
     """A part that is not text becomes a note that says so. With a `param`, it is refused instead.
 
     Only a new question is refused: a client can take that back, but not its history.
     """
+    if isinstance(content, dict):
+        return json.dumps(content, ensure_ascii=False)
     if not isinstance(content, list):
         return content or ""
     texts = []
     for index, part in enumerate(content):
+        if isinstance(part, str):
+            part = Part("text", part)
         if part.type in _THOUGHT_PARTS:
             continue
         text = part.refusal if part.type == "refusal" else part.text

@@ -135,6 +135,8 @@ def _plain(chat: Chat, index: int) -> JsonObject:
     role = _SAME_ROLES.get(message.role, message.role)
     if message.content is None and role not in ("assistant", "tool"):
         raise bad_field(param, "required")
+    if isinstance(message.content, dict) and role != "tool":
+        raise bad_field(param, "must be a string or a list of parts")
     calls, answered = message.tool_calls or [], message.tool_call_id
     if message.function_call and not calls:  # these had no ids, which some templates need
         calls = [ToolCall(message.function_call, f"call_{index}")]
@@ -145,15 +147,19 @@ def _plain(chat: Chat, index: int) -> JsonObject:
         "content": text_of(message.content, param if chat.is_new_question(index) else None),
         "name": message.name,
         "reasoning_content": message.thoughts,
-        "tool_calls": [_plain_call(call) for call in calls] or None,
+        "tool_calls": _plain_calls(calls, f"messages[{index}].tool_calls") or None,
         "tool_call_id": answered,
     }
     return {key: value for key, value in plain.items() if value is not None}
 
 
-def _plain_call(call: ToolCall) -> JsonObject:
-    function = {"name": call.function.name, "arguments": _parsed(call.function)}
-    return {"id": call.id or "", "type": "function", "function": function}
+def _plain_calls(calls: list[ToolCall], param: str) -> list[JsonObject]:
+    plain = []
+    for index, call in enumerate(calls):
+        called = call.called(f"{param}[{index}]")
+        function = {"name": called.name, "arguments": _parsed(called)}
+        plain.append({"id": call.id or "", "type": "function", "function": function})
+    return plain
 
 
 def _described(tool: Function) -> JsonObject:

@@ -99,6 +99,52 @@ def test_nested_and_custom_tools_are_offered_called_and_taken_back(api):
     assert json.dumps(patch, ensure_ascii=False) in api.prompt and "tool\npatched" in api.prompt
 
 
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [({"input": 'a "b"\n\t🦉'}, 'a "b"\n\t🦉'), ({"other": 1}, '{"other": 1}')],
+)
+def test_a_chats_custom_tool_is_offered_called_and_taken_back(api, arguments, text):
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "a.+"}}
+    tools = [
+        {"type": "custom", "custom": {"name": "patch", "format": grammar}},
+        {"type": "function", "function": {"name": "read", "parameters": PATH}},
+    ]
+    api.say(call("patch", **arguments), call("read", path="b"))
+    request = {"messages": [HI], "tools": tools, "n": 2}
+    whole = openai.types.chat.ChatCompletion.model_validate(post(api, CHAT, **request))
+    assert "follows this regex" in api.prompt
+    chunks = [event["choices"][0] for event in post(api, CHAT, stream=True, **request)]
+    for choice in whole.choices:
+        patch, read = choice.message.tool_calls
+        assert (patch.type, patch.custom.name, patch.custom.input) == ("custom", "patch", text)
+        assert (read.type, read.function.arguments) == ("function", '{"path": "b"}')
+        deltas = [chunk["delta"] for chunk in chunks if chunk["index"] == choice.index]
+        parts = [
+            part for each in deltas for part in each.get("tool_calls", ()) if not part["index"]
+        ]
+        assert (parts[0]["type"], parts[0]["custom"]["name"]) == ("custom", "patch")
+        assert "".join(part["custom"]["input"] for part in parts) == text
+
+    prompt = prompt_of(api, CHAT, messages=[HI, choice.message.to_dict(), HI], tools=tools)
+    assert json.dumps({"input": text}, ensure_ascii=False) in prompt
+
+
+def test_a_chats_custom_tool_can_be_chosen(api):
+    tools = [{"type": "custom", "custom": {"name": name}} for name in ("patch", "other")]
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[:1]}}
+    for choice in tools[0], allowed:
+        post(api, CHAT, messages=[HI], tools=tools, tool_choice=choice)
+        grammar = api.runs[-1].request.sampling.grammar
+        assert "patch" in grammar and "other" not in grammar
+
+
+def test_a_result_may_be_an_object_and_a_part_a_bare_string(api):
+    answer = {"role": "tool", "tool_call_id": "1", "content": {"café": 3}}
+    question = {"role": "user", "content": ["One", {"type": "text", "text": "Two"}]}
+    prompt = prompt_of(api, CHAT, messages=[HI, CALLED, answer, question])
+    assert '{"café": 3}' in prompt and "One\nTwo" in prompt
+
+
 def test_hosted_tools_are_left_out_with_one_log_line(api, caplog):
     for _ in range(2):
         tools = [{"type": "web_search"}, function("read")]

@@ -120,6 +120,13 @@ def chain_of_rules(length):
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tool_choice": {"type": "allowed_tools"}}, "tool_choice.allowed_tools"),
         (CHAT, required_tools({}) | {"functions": [{"name": "f"}]}, "functions"),
+        (CHAT, {"messages": [{"role": "user", "content": {"a": 1}}]}, "messages[0].content"),
+        (
+            CHAT,
+            {"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]},
+            "messages[0].tool_calls[0].function",
+        ),
+        (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].custom"),
         (CHAT, {"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
         (CHAT, {"tools": [{"function": {"name": "f"}}] * 1025}, "tools"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),

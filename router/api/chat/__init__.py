@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, field
 
-from ....text.chat import Chat, Function, JsonObject, Message, Tool
+from ....text.chat import Chat, Function, JsonObject, Message
 from ....text.checked import bad_field
 from ....text.options import TopLogprobs
 from ....text.request_builder import Extras
@@ -12,27 +12,9 @@ from ..dialect import Context, Endpoint
 from ..openai import Completion, OpenAIBody
 from ..thinking import ReasoningConfig, ThinkingConfig, first_given
 from .reply import ChatChoice, ChatChunkChoice, ChatReply
+from .tools import AllowedTools, ChatTool, FunctionName, ToolChoice
 
 TokenLimit = Annotated[int, Meta(ge=-1)]
-
-
-class FunctionName(Struct):
-    name: str
-
-
-class NamedTool(Struct):
-    function: FunctionName
-
-
-class AllowedTools(Struct):
-    tools: list[NamedTool]
-    mode: Literal["auto", "required"] = "auto"
-
-
-class ToolChoice(Struct):
-    type: Literal["function", "allowed_tools"] = "function"
-    function: FunctionName | None = None
-    allowed_tools: AllowedTools | None = None
 
 
 class ChatRequest(OpenAIBody, kw_only=True):
@@ -47,7 +29,7 @@ class ChatRequest(OpenAIBody, kw_only=True):
     max_completion_tokens: TokenLimit | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tools: list[Tool] = field(default_factory=list)
+    tools: list[ChatTool] = field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     functions: list[Function] = field(default_factory=list)  # these two came before tools
@@ -65,9 +47,10 @@ class ChatRequest(OpenAIBody, kw_only=True):
         if self.functions and self.tools:
             raise bad_field("functions", "cannot be used with tools")
         switch = self.thinking.is_on if isinstance(self.thinking, ThinkingConfig) else self.thinking
+        tools = [tool.offered(f"tools[{index}]") for index, tool in enumerate(self.tools)]
         chat = Chat(
             messages=self.messages,
-            tools=self.functions or [tool.function for tool in self.tools],
+            tools=self.functions or tools,
             parallel_tool_calls=self.parallel_tool_calls and not self.functions,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
@@ -78,11 +61,15 @@ class ChatRequest(OpenAIBody, kw_only=True):
         match self.function_call or self.tool_choice:
             case "auto" | "none" | "required" as mode:
                 chat.tool_choice = mode
-            case FunctionName(name) | ToolChoice("function", FunctionName(name)):
+            case (
+                FunctionName(name)
+                | ToolChoice("function", FunctionName(name))
+                | ToolChoice("custom", custom=FunctionName(name))
+            ):
                 chat.tool_choice, chat.only_tool = "required", name
-            case ToolChoice("allowed_tools", allowed_tools=AllowedTools(tools, mode)):
-                chat.tool_choice = mode
-                chat.allowed_tools = frozenset(tool.function.name for tool in tools)
+            case ToolChoice("allowed_tools", allowed_tools=AllowedTools() as allowed):
+                chat.tool_choice = allowed.mode
+                chat.allowed_tools = allowed.names("tool_choice.allowed_tools")
             case ToolChoice(kind):
                 raise bad_field(f"tool_choice.{kind}", "required")
         return chat
@@ -114,6 +101,7 @@ def _prepare(body: ChatRequest, context: Context) -> ChatReply:
         context,
         shows_reasoning=body.include_reasoning and not body.reasoning.exclude,
         as_function_call=bool(body.functions),
+        custom_tools={tool.custom.name for tool in body.tools if tool.custom},
     )
 
 

@@ -1,5 +1,6 @@
 """A chat completion's choices and chunks."""
 
+from collections.abc import Collection
 from typing import Literal
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ from ....protocol.generation import Token
 from ....text.reader import Delta, join_calls
 from ....text.request_builder import Job
 from ....text.tool_calls import Call
+from ..custom_tools import CustomInput
 from ..dialect import Context, encoded_in_parts
 from ..openai import Completion, OpenAIBody, OpenAIReply
 
@@ -31,11 +33,17 @@ class CalledFunction(Struct, omit_defaults=True):
     name: str | None = None
 
 
+class CalledCustomTool(Struct, omit_defaults=True):
+    input: str
+    name: str | None = None
+
+
 class ReplyToolCall(Struct, omit_defaults=True):
-    function: CalledFunction
+    function: CalledFunction | None = None
     index: int | None = None
     id: str | None = None
-    type: Literal["function"] | None = None
+    type: Literal["function", "custom"] | None = None
+    custom: CalledCustomTool | None = None
 
 
 class ReplyMessage(Struct, omit_defaults=True):
@@ -85,9 +93,12 @@ class ChatReply(OpenAIReply):
         *,
         shows_reasoning: bool,
         as_function_call: bool,
+        custom_tools: Collection[str],
     ) -> None:
         super().__init__([job], body, context)
         self._shows_reasoning, self._as_function_call = shows_reasoning, as_function_call
+        self._custom_tools = custom_tools
+        self._custom_inputs: dict[tuple[int, int], CustomInput] = {}  # by choice and call
 
     def opening(self) -> bytes:
         return b"".join(
@@ -108,7 +119,7 @@ class ChatReply(OpenAIReply):
         return self.jobs[0].request.prompt if self._return_ids else None
 
     def _choice(self, delta: Delta) -> ChatChoice | ChatChunkChoice:
-        calls = [self._call(call) for call in join_calls(delta.calls)] if delta.calls else None
+        calls = self._calls(delta) if delta.calls or self._custom_inputs else None
         content = None if (calls or self.stream) and not delta.text else delta.text
         reasoning = delta.reasoning if delta.reasoning and self._shows_reasoning else None
         finish: str | None = delta.finish
@@ -125,13 +136,25 @@ class ChatReply(OpenAIReply):
             return ChatChunkChoice(delta.choice, MessageDelta(None, *said), *rest)
         return ChatChoice(delta.choice, ReplyMessage("assistant", *said), *rest)
 
-    def _call(self, call: Call) -> ReplyToolCall:
-        return ReplyToolCall(
-            CalledFunction(call.arguments, call.name),
-            call.index if self.stream else None,
-            call.id,
-            "function" if call.id else None,
-        )
+    def _calls(self, delta: Delta) -> list[ReplyToolCall] | None:
+        calls = {call.index: self._call(delta.choice, call) for call in join_calls(delta.calls)}
+        for (choice, index), reader in self._custom_inputs.items() if delta.finish else ():
+            if choice == delta.choice and (rest := reader.flush()):
+                call = calls.setdefault(index, ReplyToolCall(index=index))
+                call.custom = CalledCustomTool(rest, call.custom.name if call.custom else None)
+        return list(calls.values()) or None
+
+    def _call(self, choice: int, call: Call) -> ReplyToolCall:
+        made = ReplyToolCall(index=call.index if self.stream else None, id=call.id)
+        if call.name in self._custom_tools:
+            self._custom_inputs[choice, call.index] = CustomInput()
+        if reader := self._custom_inputs.get((choice, call.index)):
+            made.custom = CalledCustomTool(reader.feed(call.arguments), call.name)
+        else:
+            made.function = CalledFunction(call.arguments, call.name)
+        if call.id:
+            made.type = "custom" if reader else "function"
+        return made
 
     def _scored(self, token: Token) -> TokenLogprob:
         assert token.logprobs

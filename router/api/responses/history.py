@@ -1,6 +1,5 @@
 """The Responses API's input items, as a chat's messages."""
 
-import json
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -96,8 +95,6 @@ def _call(item: InputItem, toolbox: Toolbox, param: str) -> FunctionCall:
 
 
 def _output_text(item: InputItem) -> str:
-    if isinstance(item.output, dict):
-        return json.dumps(item.output, ensure_ascii=False)
     return text_of(list(item.output) if isinstance(item.output, list) else item.output)
 
 

@@ -10,9 +10,10 @@ from ....common.errors import RequestError
 from ....text.chat import JsonObject
 from ....text.request_builder import Job
 from ..blocks import Block, BlockReply, parsed_arguments
+from ..custom_tools import CustomInput
 from ..dialect import named_event
 from ..openai import openai_error
-from .tools import CustomInput, Origin, ResponsesTool, ToolChoice
+from .tools import Origin, ResponsesTool, ToolChoice
 
 Status = Literal["in_progress", "completed", "incomplete", "failed"]
 

@@ -1,7 +1,5 @@
 """The Responses API's kinds of tool, each shown to the model as a plain function."""
 
-import json
-import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,27 +8,9 @@ from msgspec.structs import replace
 
 from ....text.chat import Function, JsonObject, ToolName
 from ....text.checked import bad_field
+from ..custom_tools import InputFormat, as_function
 
 ToolKind = Literal["function", "custom", "tool_search"]
-
-# A custom tool takes free text, but models are trained to call with named arguments.
-_FREE_TEXT = {
-    "type": "object",
-    "properties": {"input": {"type": "string", "description": "The tool's input, as plain text."}},
-    "required": ["input"],
-    "additionalProperties": False,
-}
-_INPUT_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-_WHOLE_CHARACTERS = re.compile(
-    r'(?:[^"\\]|\\["\\/bfnrt]|\\u(?!d[89a-f])[\da-f]{4}|\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2})*+',
-    re.IGNORECASE,
-)
-
-
-class InputFormat(Struct):
-    type: str = "text"
-    syntax: str | None = None
-    definition: str | None = None
 
 
 class ResponsesTool(Struct):
@@ -88,7 +68,7 @@ class Toolbox:
                 continue
             for place, member in enumerate(tool.tools or ()):
                 if place == 0:  # what describes them all is said once
-                    described = _paragraphs(tool.description, member.description)
+                    described = "\n\n".join(filter(None, [tool.description, member.description]))
                     member = replace(member, description=described)
                 names.append(self._add(member, tool.name, f"{where}.tools[{place}]"))
         if found:
@@ -134,37 +114,4 @@ class Toolbox:
 def _function(name: str, tool: ResponsesTool) -> Function:
     if tool.type != "custom":
         return Function(name, tool.description, tool.parameters, tool.strict)
-    wanted = tool.format or InputFormat()
-    grammar = wanted.definition and f"Its input follows this {wanted.syntax}:\n{wanted.definition}"
-    return Function(name, _paragraphs(tool.description, grammar), _FREE_TEXT)
-
-
-def _paragraphs(*texts: str | None) -> str:
-    return "\n\n".join(filter(None, texts))
-
-
-class CustomInput:
-    """A custom tool's text, taken out of its call's arguments as they stream."""
-
-    def __init__(self) -> None:
-        self._unread = ""
-        self._begun = False
-
-    def feed(self, arguments: str) -> str:
-        self._unread += arguments
-        if not self._begun:
-            if not (start := _INPUT_START.match(self._unread)):
-                return ""
-            self._unread, self._begun = self._unread[start.end() :], True
-        whole = _WHOLE_CHARACTERS.match(self._unread)
-        assert whole
-        try:
-            text: str = json.loads(f'"{whole[0]}"', strict=False)
-        except ValueError:
-            return ""
-        self._unread = self._unread[whole.end() :]
-        return text
-
-    def flush(self) -> str:
-        """Arguments of another shape go to the tool as they are, and it can say what is wrong."""
-        return "" if self._begun else self._unread
+    return as_function(name, tool.description, tool.format)
