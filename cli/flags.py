@@ -90,6 +90,10 @@ class ProcessFlags:
             help="Keep the prefix index in this Redis.",
         ),
     ] = None
+    cluster_tls_dir: Annotated[
+        Path | None,
+        Option(help="Mutual TLS between processes, from this folder's tls.crt, tls.key, ca.crt."),
+    ] = None
     shutdown_timeout: Annotated[
         float, Option(min=0, help="Seconds to finish or hand over requests after SIGTERM.")
     ] = 25.0
@@ -224,6 +228,12 @@ class RouterFlags:
             callback=_trimmed,
             help="Clients must send this key, or one of these.",
         ),
+    ] = None
+    ssl_certfile: Annotated[
+        Path | None, Option(help="Serve HTTPS with this certificate, and follow its renewals.")
+    ] = None
+    ssl_keyfile: Annotated[
+        Path | None, Option(help="The certificate's key. Default: in the same file.")
     ] = None
     tenants: Annotated[
         Path | None, Option(help="A YAML file of tenants: their keys, weights and limits.")

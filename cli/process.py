@@ -17,6 +17,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, disable_creat
 
 from ..common.errors import StartupError
 from ..common.sockets import listen
+from ..common.tls import Tls
 from .connection import HttpConnection
 from .flags import IDLE_TIMEOUT_S, ProcessFlags
 from .logs import configure_logging, print_error
@@ -65,7 +66,9 @@ def new_registry() -> CollectorRegistry:
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: Any, grace_s: float, idle_s: int = IDLE_TIMEOUT_S) -> None:
+    def __init__(
+        self, app: Any, grace_s: float, idle_s: int = IDLE_TIMEOUT_S, tls: Tls | None = None
+    ) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -79,6 +82,9 @@ class HttpServer(uvicorn.Server):
                 timeout_graceful_shutdown=round(grace_s),
             )
         )
+        if tls:  # uvicorn's own context would never see a renewal
+            self.config.load()
+            self.config.ssl = tls.listening
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

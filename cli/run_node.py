@@ -13,6 +13,7 @@ from ..node.followers import Ready, follow, link_over
 from ..node.settings import NodeSettings
 from ..protocol.cluster import Role
 from ..protocol.connection import SECRET_VARIABLE
+from .certificates import cluster_tls
 from .extras import import_extra
 from .flags import EngineFlags, ModelFlags, NodeFlags, PortFlags, ProcessFlags, RankFlags
 from .process import HttpServer, first_of, new_registry, run_process
@@ -105,4 +106,5 @@ def _node_settings(role: Role, model: str, process: ProcessFlags, node: NodeFlag
         max_queued=node.max_queued_requests,
         step_timeout_s=node.step_timeout,
         grace_s=process.shutdown_timeout,
+        tls=cluster_tls(process),
     )

@@ -18,6 +18,7 @@ from ..router.settings import FleetSettings
 from ..router.tenancy.file import TenantFile
 from ..router.tenancy.metrics import TenantMetrics
 from ..router.tenancy.tenancy import Tenancy
+from .certificates import cluster_tls, front_tls
 from .extras import import_extra
 from .flags import ModelFlags, ProcessFlags, RouterFlags
 from .process import HttpServer, first_of, new_registry, run_process
@@ -35,6 +36,7 @@ def run_router(
         from ..router.app import ApiSettings, create_app, parse_origins
         from ..text.tokenizer import Tokenizer
 
+        https, tls = front_tls(router), cluster_tls(process)
         redis = None
         if process.redis_url:
             import_extra("redis", "--redis-url")
@@ -64,6 +66,7 @@ def run_router(
             tokenizer_digest=tokenizer_digest(checkpoint.tokenizer_folder),
             max_model_len=checkpoint.resolve_max_model_len(process.max_model_len),
             secret=os.environ.get(SECRET_VARIABLE, "").strip(),
+            tls=tls,
             adapters={name: adapter.digest for name, adapter in adapters.items()},
             disaggregate=router.disaggregate,
             silence_s=router.node_timeout,
@@ -105,7 +108,7 @@ def run_router(
 
             front = WithNodeMetrics(app, registry, lambda: fleet.nodes.urls)
             await first_of(asyncio.create_task(until(lambda: fleet.ready)), *upkeep, stopping)
-        server = HttpServer(front, process.shutdown_timeout, router.idle_timeout)
+        server = HttpServer(front, process.shutdown_timeout, router.idle_timeout, https)
         http = asyncio.create_task(server.serve([listener]))
         await first_of(http, *upkeep, stopping)
         fleet.leaving = server.should_exit = True

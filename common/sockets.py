@@ -24,8 +24,8 @@ def bound_address(listener: socket.socket) -> ipaddress.IPv4Address | ipaddress.
     return ipaddress.ip_address(listener.getsockname()[0])
 
 
-def http_url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def http_url(host: str, port: int, scheme: str = "http") -> str:
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def local_host(listener: socket.socket) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
+from ..common.tls import Tls
 from ..protocol.connection import Connection, StrangerError
 from ..protocol.transfer import Destination, Offer, Pull, Settle, Want, Written
 from .receiver import Fetch, Receiver
@@ -35,12 +36,13 @@ class FetchClient:
         boot_id: str,
         fingerprint: str,
         secret: str,
+        tls: Tls | None,
         on_change: Callable[[], None],
     ) -> None:
         self.received_blocks: Counter[str] = Counter()
         self._transports = {transport.name: transport for transport in transports}
         self._boot_id, self._fingerprint, self._secret = boot_id, fingerprint, secret
-        self._on_change = on_change
+        self._tls, self._on_change = tls, on_change
         self._calls: dict[Fetch, _Call] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -72,6 +74,9 @@ class FetchClient:
     def _name(self, fetch: Fetch) -> str:
         return f"{self._boot_id}/{fetch.id}"
 
+    async def _call(self, fetch: Fetch) -> Connection:
+        return await Connection.open(fetch.source.holder, self._secret, self._tls)
+
     async def _ask(
         self, connection: Connection, start: int, destination: Destination, ranks: int
     ) -> None:
@@ -81,7 +86,7 @@ class FetchClient:
     async def _listen(self, fetch: Fetch) -> None:
         call, clock = self._calls[fetch], asyncio.get_running_loop().time
         try:
-            connection = call.connection = await Connection.open(fetch.source.holder, self._secret)
+            connection = call.connection = await self._call(fetch)
             connection.send(
                 Want(self._name(fetch), self._fingerprint, fetch.names, fetch.source.job)
             )
@@ -115,7 +120,7 @@ class FetchClient:
     async def _write_is_over(self, fetch: Fetch) -> bool:
         """Only the holder's word or its exit counts. Silence proves nothing: it may be frozen."""
         try:
-            connection = await Connection.open(fetch.source.holder, self._secret)
+            connection = await self._call(fetch)
         except (ConnectionRefusedError, StrangerError):
             await asyncio.sleep(_DRAIN_S)
             return True

@@ -1,4 +1,4 @@
-"""Blocks over plain TCP, one connection a write: ticket, bytes, checksum; then one byte back."""
+"""Blocks over TCP, one connection a write: ticket, bytes, checksum; then one byte back."""
 
 import asyncio
 import secrets
@@ -11,13 +11,14 @@ from xxhash import xxh3_64
 
 from ..common.errors import ProtocolError
 from ..common.sockets import bound_address
+from ..common.tls import Tls
 from ..protocol.connection import HANDSHAKE_TIMEOUT_S
 from ..protocol.transfer import Destination
 from .memory import KvMemory
+from .streams import Stream, stream_over
 from .transport import Transport
 
 _TICKET_BYTES = 16
-_WAKE_BYTES = 2**19
 _INTACT, _DAMAGED = b"\x01", b"\x00"
 
 
@@ -37,8 +38,8 @@ class TcpTransport(Transport):
     name = "tcp"
     revocable = True
 
-    def __init__(self, memory: KvMemory, listener: socket.socket) -> None:
-        self._memory, self._listener = memory, listener
+    def __init__(self, memory: KvMemory, listener: socket.socket, tls: Tls | None = None) -> None:
+        self._memory, self._listener, self._tls = memory, listener, tls
         self._expected: dict[bytes, _Expected] = {}
         self._tasks = {asyncio.create_task(self._accept())}
 
@@ -55,20 +56,17 @@ class TcpTransport(Transport):
             await asyncio.wait([expected.reader])
 
     async def write(self, blocks: list[int], destination: Destination, caller_host: str) -> None:
-        loop, endpoint = asyncio.get_running_loop(), _endpoint(destination)
-        host, checksum = endpoint.host or caller_host, xxh3_64()
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as peer:
-            peer.setblocking(False)
-            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await loop.sock_connect(peer, (host, endpoint.port))
-            await loop.sock_sendall(peer, endpoint.ticket)
+        endpoint, checksum = _endpoint(destination), xxh3_64()
+        peer = await _connect(endpoint.host or caller_host, endpoint.port)
+        async with stream_over(peer, self._tls, accepted=False) as stream:
+            await stream.send(endpoint.ticket)
             async with aclosing(self._memory.outgoing(blocks)) as pieces:
                 async for piece in pieces:
-                    await loop.sock_sendall(peer, piece)
+                    await stream.send(piece)
                     checksum.update(piece)
                     await asyncio.sleep(0)  # a fast reader must not keep tokens from going out
-            await loop.sock_sendall(peer, checksum.digest())
-            if await loop.sock_recv(peer, 1) != _INTACT:
+            await stream.send(checksum.digest())
+            if await _read(stream, len(_INTACT)) != _INTACT:
                 raise ProtocolError("the receiver did not get the blocks intact")
 
     async def close(self) -> None:
@@ -84,24 +82,28 @@ class TcpTransport(Transport):
             except OSError:  # out of descriptors, or the caller has already hung up
                 await asyncio.sleep(0.1)
                 continue
-            self._tasks.add(task := asyncio.create_task(self._receive(peer)))
+            self._tasks.add(task := asyncio.create_task(self._greet(peer)))
             task.add_done_callback(self._tasks.discard)
 
-    async def _receive(self, peer: socket.socket) -> None:
-        with peer, suppress(OSError):
+    async def _greet(self, peer: socket.socket) -> None:
+        with suppress(OSError):
             peer.setblocking(False)
-            async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-                expected = self._expected.get(await _read(peer, _TICKET_BYTES))
-            if expected is None or expected.reader:
-                return
-            expected.reader, checksum = asyncio.current_task(), xxh3_64()
-            async with aclosing(self._memory.incoming(expected.blocks)) as pieces:
-                async for piece in pieces:
-                    await _fill(peer, piece)
-                    checksum.update(piece)
-                    await asyncio.sleep(0)  # nor may a fast writer
-            intact = await _read(peer, checksum.digest_size) == checksum.digest()
-            await asyncio.get_running_loop().sock_sendall(peer, _INTACT if intact else _DAMAGED)
+            async with stream_over(peer, self._tls, accepted=True) as stream:
+                await self._receive(stream)
+
+    async def _receive(self, stream: Stream) -> None:
+        async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
+            expected = self._expected.get(await _read(stream, _TICKET_BYTES))
+        if expected is None or expected.reader:
+            return
+        expected.reader, checksum = asyncio.current_task(), xxh3_64()
+        async with aclosing(self._memory.incoming(expected.blocks)) as pieces:
+            async for piece in pieces:
+                await _fill(stream, piece)
+                checksum.update(piece)
+                await asyncio.sleep(0)  # nor may a fast writer
+        intact = await _read(stream, checksum.digest_size) == checksum.digest()
+        await stream.send(_INTACT if intact else _DAMAGED)
 
 
 def _endpoint(destination: Destination) -> Endpoint:
@@ -111,18 +113,25 @@ def _endpoint(destination: Destination) -> Endpoint:
         raise ProtocolError(f"malformed endpoint: {error}") from None
 
 
-async def _fill(peer: socket.socket, target: memoryview) -> None:
+async def _connect(host: str, port: int) -> socket.socket:
+    peer = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        peer.setblocking(False)
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        await asyncio.get_running_loop().sock_connect(peer, (host, port))
+    except BaseException:
+        peer.close()
+        raise
+    return peer
+
+
+async def _fill(stream: Stream, target: memoryview) -> None:
     while target:
-        try:  # uvloop would go round its poller even for bytes that are already here
-            count = peer.recv_into(target)
-        except BlockingIOError:  # and it would wake for every packet
-            peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(len(target), _WAKE_BYTES))
-            count = await asyncio.get_running_loop().sock_recv_into(peer, target)
-        if not count:
-            raise ConnectionResetError("the holder closed the connection")
+        if not (count := await stream.receive_into(target)):
+            raise ConnectionResetError("the peer closed the connection")
         target = target[count:]
 
 
-async def _read(peer: socket.socket, size: int) -> bytes:
-    await _fill(peer, target := memoryview(bytearray(size)))
+async def _read(stream: Stream, size: int) -> bytes:
+    await _fill(stream, target := memoryview(bytearray(size)))
     return bytes(target)

@@ -54,7 +54,11 @@ class Node:
 
         identity: dict[str, Any] = {"boot_id": boot_id, "fingerprint": fingerprint}
         self.client = FetchClient(
-            self.transports, **identity, secret=settings.secret, on_change=self._wake
+            self.transports,
+            **identity,
+            secret=settings.secret,
+            tls=settings.tls,
+            on_change=self._wake,
         )
         self.core = NodeCore(
             address,
@@ -85,6 +89,7 @@ class Node:
             adapters=engine.adapters,
             transports=[transport.name for transport in self.transports],
             features=list(FEATURES),
+            tls=settings.tls is not None,
         )
 
         self._links = RouterLinks(self.core, self._handle)
@@ -100,7 +105,10 @@ class Node:
 
     async def run(self) -> None:
         """Serve until cancelled. Raises if a step fails or hangs: the process must then exit."""
-        server = await asyncio.start_server(self._greet, sock=self._peer_listener, limit=2**20)
+        context = self.settings.tls.listening if self.settings.tls else None
+        server = await asyncio.start_server(
+            self._greet, sock=self._peer_listener, limit=2**20, ssl=context
+        )
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._run_steps())

@@ -1,6 +1,7 @@
 import secrets
 from dataclasses import dataclass, field
 
+from ..common.tls import Tls
 from ..kvtransfer.settings import TransportChoice
 from ..protocol.cluster import Role
 
@@ -15,4 +16,5 @@ class NodeSettings:
     max_queued: int
     step_timeout_s: float
     grace_s: float
+    tls: Tls | None = None
     boot_id: str = field(default_factory=lambda: secrets.token_hex(8))  # names this one life

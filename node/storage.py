@@ -53,7 +53,9 @@ def open_rank(
         shape, host = (tier_blocks, *pool.shape[1:]), torch.device("cpu")
         tier = allocate_pool(shape, pool.dtype, host, flag="--host-cache-gib")
     memory = memory_by_head(pool, tier)
-    transports = open_transports(settings.kv_transport, memory, kv_listener, settings.boot_id)
+    transports = open_transports(
+        settings.kv_transport, memory, kv_listener, settings.boot_id, settings.tls
+    )
     return OwnRank(memory, transports)
 
 

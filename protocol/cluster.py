@@ -52,6 +52,7 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     adapters: dict[str, str] = {}  # digests, by name
     features: list[str] = []
     tier: str = "tuned"  # or general
+    tls: bool = False  # on its peer and KV ports
 
 
 class Rates(Struct, frozen=True):

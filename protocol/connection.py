@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from ..common.errors import ProtocolError
+from ..common.tls import Tls
 from .messages import Address, Message
 
 VERSION = 1
@@ -60,9 +61,12 @@ class Connection:
         self.peer_host: str = (writer.get_extra_info("peername") or [""])[0]
 
     @classmethod
-    async def open(cls, address: Address, secret: str) -> "Connection":
+    async def open(cls, address: Address, secret: str, tls: Tls | None = None) -> "Connection":
         async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-            connection = cls(*await asyncio.open_connection(address.host, address.port))
+            context = tls.calling if tls else None
+            connection = cls(
+                *await asyncio.open_connection(address.host, address.port, ssl=context)
+            )
             try:
                 connection.send(Hello(VERSION, address.boot_id, proof_of(secret, address.boot_id)))
                 answer = await connection.receive(Welcome | Refusal, _MAX_HELLO_BYTES)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import ssl
 from collections.abc import Callable
 from contextlib import closing
 from typing import Literal, Protocol
@@ -105,7 +106,7 @@ class NodeLinks:
     def _note_problem(self, url: str, error: Exception) -> None:
         problem = str(error) or type(error).__name__
         if problem != self.problems.get(url):
-            if isinstance(error, ProtocolError | msgspec.DecodeError):
+            if isinstance(error, ProtocolError | msgspec.DecodeError | ssl.SSLError):
                 log.warning("not using %s: %s", url, problem)
             elif isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | OSError):
                 log.info("cannot reach %s, and will keep trying: %s", url, problem)
@@ -122,7 +123,14 @@ class NodeLinks:
         info = msgspec.json.decode(reply.content, type=NodeInfo)
         if info.fingerprint.tokenizer != self._settings.tokenizer_digest:
             raise ProtocolError("its tokenizer differs from the router's")
+        if info.tls != (self._settings.tls is not None):
+            raise ProtocolError(
+                f"only the {'node' if info.tls else 'router'} has --cluster-tls-dir"
+            )
         return info
+
+    async def _call(self, address: Address) -> Connection:
+        return await Connection.open(address, self._settings.secret, self._settings.tls)
 
     async def _link(self, url: str, info: NodeInfo) -> None:
         address = Address(httpx.URL(url).host, info.peer_port, info.boot_id)
@@ -130,7 +138,7 @@ class NodeLinks:
             raise ProtocolError("that node is already linked under another URL")
         self._boot_ids.add(info.boot_id)
         try:
-            with closing(await Connection.open(address, self._settings.secret)) as connection:
+            with closing(await self._call(address)) as connection:
                 connection.send(Watch(self._holdings))
                 await self._listen(url, address, info, connection)
         finally:
@@ -201,7 +209,7 @@ class NodeLinks:
             return "frozen"
         try:
             async with asyncio.timeout(0.5):
-                (await Connection.open(view.address, self._settings.secret)).close()
+                (await self._call(view.address)).close()
         except TimeoutError:
             return "frozen"
         except OSError:

@@ -1,5 +1,8 @@
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from ..common.tls import Tls
 
 Disaggregation = Literal["auto", "always", "never"]
 
@@ -10,6 +13,7 @@ class FleetSettings:
     tokenizer_digest: str
     max_model_len: int
     secret: str = field(default="", repr=False)
+    tls: "Tls | None" = None
     adapters: dict[str, str] = field(default_factory=dict)  # digests, by name
     disaggregate: Disaggregation = "auto"
     silence_s: float = 4.0  # a node that says nothing for this long is given up

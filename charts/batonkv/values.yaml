@@ -56,6 +56,14 @@ tenants:
   existingSecret: ""
   key: tenants.yaml
 
+# Secrets of the type kubernetes.io/tls (docs/tls.md). Pods follow their renewals with no restart.
+# With this one, routers serve HTTPS.
+tls:
+  existingSecret: ""
+# With this one, which also has ca.crt, routers and nodes speak mutual TLS.
+clusterTls:
+  existingSecret: ""
+
 # Routers and nodes show this to each other. Without one, the first router makes one.
 clusterSecret:
   existingSecret: ""

@@ -191,6 +191,8 @@ _ROWS: dict[str, dict[str, Any]] = {
     "there are no plug-ins; a request has `logit_bias` and `structured_outputs`": {
         "logits-processors": NEVER,
     },
+    "renewed certificates are always taken up; leave it out": {"enable-ssl-refresh": EITHER},
+    "clients show a key; for their certificates, end TLS at a proxy": {"ssl-cert-reqs": ("0",)},
     "there are no plug-ins; put a proxy in front": {"middleware": NEVER},
     # Dynamo's workers take vLLM's flags, and these.
     "the role is the command: `batonkv prefill` or `batonkv decode`": {
@@ -206,7 +208,7 @@ _ADVICE_BY_PREFIX = {
     "spec-": SPECULATION,
     "eplb-": EXPERTS,
     "mamba-": "no recurrent state is kept; leave it out",
-    "ssl-": "the router speaks plain HTTP; end TLS at an Ingress or a proxy",
+    "ssl-": "TLS takes only --ssl-certfile and --ssl-keyfile; for more, end it at a proxy",
 }
 
 

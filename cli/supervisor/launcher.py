@@ -79,14 +79,17 @@ def launch(
     # The router logs a request as it ends, which is before the sample chat has ended its line.
     chat_log = LogRelay() if sample_chat else None
     log_fd = chat_log.sink if chat_log else None
-    launcher = _Launcher(Child("router", arguments, environment, front, log_fd=log_fd), nodes)
+    scheme = "https" if router.ssl_certfile else "http"
+    launcher = _Launcher(
+        Child("router", arguments, environment, front, log_fd=log_fd), nodes, scheme
+    )
     key = next(iter(router.api_keys), None)
     asyncio.run(launcher.run(process.shutdown_timeout, chat_log, names[0], key))
 
 
 class _Launcher:
-    def __init__(self, router: Child, nodes: list[Child]) -> None:
-        self._router, self._nodes = router, nodes
+    def __init__(self, router: Child, nodes: list[Child], scheme: str) -> None:
+        self._router, self._nodes, self._scheme = router, nodes, scheme
         self._ready = False
         self._stop = asyncio.Event()
         self._error: str | None = None
@@ -145,8 +148,11 @@ class _Launcher:
             delay_s = min(2 * delay_s, longest_s)
 
     async def _greet(self, chat_log: LogRelay | None, model: str, api_key: str | None) -> None:
-        url = _url(self._router)
-        async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as http:
+        url = _url(self._router, self._scheme)
+        # The port is our own, and the certificate names the address that clients use, not this one.
+        async with httpx.AsyncClient(
+            base_url=url, trust_env=False, verify=False, timeout=60
+        ) as http:
             while not self._ready:
                 await asyncio.sleep(0.02)
                 with suppress(httpx.HTTPError):
@@ -167,5 +173,5 @@ async def _terminate(children: list[Child], grace_s: float) -> None:
                 await child.wait()
 
 
-def _url(child: Child) -> str:
-    return http_url(local_host(child.listener), child.listener.getsockname()[1])
+def _url(child: Child, scheme: str = "http") -> str:
+    return http_url(local_host(child.listener), child.listener.getsockname()[1], scheme)

@@ -152,7 +152,7 @@ def test_every_flag_that_cannot_be_honoured_is_in_one_message_with_advice():
         ("serve m --kv-transfer-config.kv_connector LMCacheConnectorV1", "--host-cache-gib"),
         ("serve m --compilation-config {", "not JSON"),
         (f"serve m {NIXL}", "behind `batonkv router`"),
-        ("serve m --ssl-keyfile k.pem", "TLS"),
+        ("serve m --ssl-ca-certs ca.pem", "TLS"),
         ("serve m --max-model-length 9", "did you mean --max-model-len"),
         ("serve m -x", "-x: batonkv has no such flag"),
         ("serve m --port", "--port needs a value"),

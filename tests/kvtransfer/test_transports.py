@@ -6,12 +6,15 @@ from contextlib import asynccontextmanager
 import msgspec
 import pytest
 import torch
+import uvloop
 
 from batonkv.common.sockets import listen
+from batonkv.common.tls import Tls
 from batonkv.kvtransfer.choice import open_transports
 from batonkv.kvtransfer.memory import KvMemory
 from batonkv.kvtransfer.tcp import Endpoint
 from batonkv.protocol.transfer import Destination
+from support.certificates import issue
 from support.fleet import NIXL_ON_LOOPBACK
 from support.programs import unavailable
 
@@ -28,16 +31,16 @@ def name(request, monkeypatch):
 
 
 class Side:
-    def __init__(self, name, pool):
+    def __init__(self, name, pool, tls):
         self.pool = pool
-        self.all = open_transports(name, KvMemory(pool), listen(HOST, 0), secrets.token_hex(4))
+        self.all = open_transports(name, KvMemory(pool), listen(HOST, 0), secrets.token_hex(4), tls)
         [self.transport] = [transport for transport in self.all if transport.name == name]
 
 
 @asynccontextmanager
-async def pair(name, values_per_block=1000):
+async def pair(name, values_per_block=1000, tls=None):
     pool = torch.randn(12, values_per_block, generator=torch.Generator().manual_seed(0)).bfloat16()
-    holder, receiver = Side(name, pool), Side(name, torch.zeros_like(pool))
+    holder, receiver = Side(name, pool, tls), Side(name, torch.zeros_like(pool), tls)
     try:
         yield holder, receiver
     finally:
@@ -138,3 +141,24 @@ def test_tcp_stops_a_write_half_way():
             assert not receiver.pool[1].any()
 
     asyncio.run(run())
+
+
+def test_under_tls_a_write_can_be_called_off_and_the_next_arrives(tmp_path):
+    issue(tmp_path)
+    tls = Tls("", *(tmp_path / name for name in ("tls.crt", "tls.key", "ca.crt")))
+    blocks = list(range(12))
+
+    async def run():
+        async with pair("tcp", 2_000_001, tls) as (holder, receiver):
+            destination = receiver.transport.expect(blocks)
+            write = asyncio.create_task(holder.transport.write(blocks, destination, HOST))
+            while not receiver.pool[0, :8].any():
+                await asyncio.sleep(0)
+            await receiver.transport.forget(destination)
+            with pytest.raises(OSError):
+                await write
+            assert not receiver.pool[-1].any()
+            await holder.transport.write(blocks, receiver.transport.expect(blocks), HOST)
+            assert torch.equal(receiver.pool, holder.pool)
+
+    uvloop.run(run())

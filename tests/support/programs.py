@@ -16,7 +16,7 @@ PACKAGES = {  # by the program that each brings
     "kube-apiserver": "kubernetes-server >=1.30",
     "prometheus": "prometheus >=2.34",
 }
-REAL_PACKAGES = {"npm": "nodejs >=20"}  # only with --real
+REAL_PACKAGES = {"npm": "nodejs >=20", "traefik": "traefik >=3"}  # only with --real
 
 
 def unavailable(reason):

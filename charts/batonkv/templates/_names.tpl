@@ -76,6 +76,11 @@ imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 {{- if or (.Values.httpRoute).enabled .Values.ingress.enabled (ne .Values.service.type "ClusterIP") }}true{{ end -}}
 {{- end }}
 
+{{/* What the routers speak. */}}
+{{- define "batonkv.scheme" -}}
+http{{ if (.Values.tls).existingSecret }}s{{ end -}}
+{{- end }}
+
 {{/* Not /metrics, which needs no key, nor /cluster, which shows the pods' addresses. */}}
 {{- define "batonkv.publicPaths" -}}
 /v1 /tokenize /detokenize

@@ -42,6 +42,9 @@ topologySpreadConstraints:
 - --port=8000
 - --log-format={{ $values.logFormat }}
 - --shutdown-timeout={{ int .own.shutdownSeconds }}
+{{- if ($values.clusterTls).existingSecret }}
+- --cluster-tls-dir=/etc/batonkv/cluster-tls/
+{{- end }}
 {{- with $values.model.revision }}
 - {{ include "batonkv.literal" (print "--revision=" .) }}
 {{- end }}
@@ -123,9 +126,10 @@ topologySpreadConstraints:
 {{- end }}
 {{- end }}
 
-{{/* Takes the root context, and the path that answers once the process has started. */}}
+{{/* Takes the root context, a scheme, and the path that answers once the process has started. */}}
 {{- define "batonkv.probes" -}}
 {{- $values := (first .).Values -}}
+{{- $https := eq (index . 1) "https" -}}
 {{- $period := int $values.probes.periodSeconds -}}
 {{- $probes := list
   (list "startupProbe" (last .) $values.model.startupSeconds)
@@ -133,7 +137,7 @@ topologySpreadConstraints:
   (list "livenessProbe" "/health" $values.probes.livenessSeconds) -}}
 {{- range $probes }}
 {{ index . 0 }}:
-  httpGet: { path: {{ index . 1 }}, port: http }
+  httpGet: { path: {{ index . 1 }}, port: http{{ if $https }}, scheme: HTTPS{{ end }} }
   periodSeconds: {{ $period }}
   timeoutSeconds: {{ int $values.probes.timeoutSeconds }}
   failureThreshold: {{ divf (index . 2) $period | ceil | int }}
@@ -170,6 +174,9 @@ fills, the kubelet first evicts the pods that use more of it than they have requ
 {{- define "batonkv.volumeMounts" -}}
 - { name: tmp, mountPath: /tmp }
 - { name: models, mountPath: /models, readOnly: {{ .root.Values.modelCache.readOnly }} }
+{{- if (.root.Values.clusterTls).existingSecret }}
+- { name: batonkv-cluster-tls, mountPath: /etc/batonkv/cluster-tls, readOnly: true }
+{{- end }}
 {{- with .own.extraVolumeMounts }}
 {{ toYaml . }}
 {{- end }}
@@ -186,6 +193,12 @@ fills, the kubelet first evicts the pods that use more of it than they have requ
   {{- else }}
   emptyDir: {}
   {{- end }}
+{{- with (.root.Values.clusterTls).existingSecret }}
+- name: batonkv-cluster-tls
+  secret:
+    secretName: {{ quote . }}
+    items: [{ key: tls.crt, path: tls.crt }, { key: tls.key, path: tls.key }, { key: ca.crt, path: ca.crt }]
+{{- end }}
 {{- with .own.extraVolumes }}
 {{ toYaml . }}
 {{- end }}

@@ -66,7 +66,7 @@ spec:
             - { name: http, containerPort: 8000 }
             - { name: peer, containerPort: 8001 }
             - { name: kv, containerPort: 8002 }
-          {{- include "batonkv.probes" (list $ "/ready") | trim | nindent 10 }}
+          {{- include "batonkv.probes" (list $ "http" "/ready") | trim | nindent 10 }}
           {{- $resources := mergeOverwrite ($own.resources | default dict) (dict "limits" $devices) }}
           resources: {{- include "batonkv.resources" (list $ $resources $.Values.modelCache.downloadSize) | nindent 12 }}
           securityContext: {{- toYaml $security | nindent 12 }}

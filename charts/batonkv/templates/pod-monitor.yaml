@@ -12,6 +12,10 @@ spec:
   podMetricsEndpoints:
     - port: http
       interval: {{ $monitor.interval }}
+      {{- if (.Values.tls).existingSecret }}
+      # Pods are scraped by address, which the routers' certificate does not name.
+      tlsConfig: { insecureSkipVerify: true }
+      {{- end }}
       # The dashboards, alerts and autoscalers select by these, and by namespace and pod.
       relabelings:
         - action: replace
@@ -20,4 +24,11 @@ spec:
         - action: replace
           sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]
           targetLabel: component
+        {{- if (.Values.tls).existingSecret }}
+        - action: replace
+          sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]
+          regex: router
+          targetLabel: __scheme__
+          replacement: https
+        {{- end }}
 {{- end }}

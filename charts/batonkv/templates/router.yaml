@@ -50,6 +50,10 @@ spec:
             {{- if $tenants.existingSecret }}
             - --tenants=/etc/batonkv/tenants/tenants.yaml
             {{- end }}
+            {{- if (.Values.tls).existingSecret }}
+            - --ssl-certfile=/etc/batonkv/tls/tls.crt
+            - --ssl-keyfile=/etc/batonkv/tls/tls.key
+            {{- end }}
             {{- with .Values.monitoring.tracesEndpoint }}
             - {{ include "batonkv.literal" (print "--otlp-traces-endpoint=" .) }}
             {{- end }}
@@ -69,7 +73,7 @@ spec:
           {{- end }}
           ports:
             - { name: http, containerPort: 8000 }
-          {{- include "batonkv.probes" (list . "/health") | trim | nindent 10 }}
+          {{- include "batonkv.probes" (list . (include "batonkv.scheme" .) "/health") | trim | nindent 10 }}
           {{- $tokenizerSize := empty .Values.modelCache.downloadSize | ternary "" "256Mi" }}
           resources: {{- include "batonkv.resources" (list . $own.resources $tokenizerSize) | nindent 12 }}
           securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
@@ -80,8 +84,17 @@ spec:
             # A whole folder, because the kubelet never updates a subPath.
             - { name: batonkv-tenants, mountPath: /etc/batonkv/tenants, readOnly: true }
             {{- end }}
+            {{- if (.Values.tls).existingSecret }}
+            - { name: batonkv-tls, mountPath: /etc/batonkv/tls, readOnly: true }
+            {{- end }}
       volumes:
         {{- include "batonkv.volumes" $pod | nindent 8 }}
+        {{- with (.Values.tls).existingSecret }}
+        - name: batonkv-tls
+          secret:
+            secretName: {{ quote . }}
+            items: [{ key: tls.crt, path: tls.crt }, { key: tls.key, path: tls.key }]
+        {{- end }}
         {{- with $tenants.existingSecret }}
         - name: batonkv-tenants
           secret:

@@ -9,4 +9,9 @@ spec:
   type: {{ .Values.service.type }}
   selector: {{- include "batonkv.selectorLabels" (list . "router") | nindent 4 }}
   ports:
-    - { name: http, port: {{ int .Values.service.port }}, targetPort: http }
+    - name: http
+      port: {{ int .Values.service.port }}
+      targetPort: http
+      {{- if (.Values.tls).existingSecret }}
+      appProtocol: https
+      {{- end }}

@@ -142,7 +142,7 @@ class Network:
         self._servers[current.get().host] = current.get(), greet
         return SimpleNamespace(close=lambda: None)
 
-    async def open_connection(self, host, port):
+    async def open_connection(self, host, port, **_):
         await asyncio.sleep(self.latency())
         process, greet = self._servers.get(host, (None, None))
         if process is None or process.dead:

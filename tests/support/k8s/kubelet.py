@@ -29,7 +29,8 @@ class Kubelet(ExitStack):
     def start(self, gpus):
         self.api_route = self.enter_context(Forwarder(lambda: ("127.0.0.1", self.plane.port)))
         fresh = httpx.Limits(max_keepalive_connections=0)
-        self.prober = self.enter_context(httpx.Client(trust_env=False, limits=fresh))
+        # A kubelet checks no certificate.
+        self.prober = self.enter_context(httpx.Client(trust_env=False, verify=False, limits=fresh))
         taint = {"key": TOLERATION["key"], "effect": "NoSchedule"}
         self.plane.api.create("nodes", self.name, spec={"taints": [taint]})
         self.set_gpus(gpus)

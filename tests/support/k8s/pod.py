@@ -110,7 +110,7 @@ class Pod(threading.Thread):
         timeout = probe["timeoutSeconds"]
         try:
             if get := probe.get("httpGet"):
-                url = f"http://{self.address}:{self.port(get['port'])}{get['path']}"
+                url = f"{get['scheme']}://{self.address}:{self.port(get['port'])}{get['path']}"
                 return self.kubelet.prober.get(url, timeout=timeout).is_success
             address = self.address, self.port(probe["tcpSocket"]["port"])
             socket.create_connection(address, timeout).close()

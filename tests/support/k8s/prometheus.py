@@ -71,6 +71,7 @@ def _scrape_config(monitor, kubeconfig):
             "source_labels": r["sourceLabels"],
             "target_label": r["targetLabel"],
         }
+        | {key: r[key] for key in ("regex", "replacement") if key in r}
         for r in endpoint["relabelings"]
     ]
     namespaces = {"names": [monitor["metadata"]["namespace"]]}
@@ -80,5 +81,8 @@ def _scrape_config(monitor, kubeconfig):
         "kubernetes_sd_configs": [
             {"role": "pod", "kubeconfig_file": str(kubeconfig), "namespaces": namespaces}
         ],
+        "tls_config": {
+            "insecure_skip_verify": endpoint.get("tlsConfig", {}).get("insecureSkipVerify", False)
+        },
         "relabel_configs": relabelings,
     }

@@ -17,23 +17,23 @@ spec:
       args:
         - |
           import os, httpx
+          # A certificate names the address that clients use, which need not be the Service's.
+          http = httpx.Client(base_url=os.environ["URL"], timeout=120, trust_env=False, verify=False)
           {{- if and (.Values.tenants).existingSecret (not .Values.apiKey.existingSecret) }}
           # It has no key, and must not spend a tenant's tokens.
-          print(httpx.get(os.environ["URL"] + "/ready", trust_env=False).raise_for_status().text)
+          print(http.get("/ready").raise_for_status().text)
           {{- else }}
-          reply = httpx.post(
-              os.environ["URL"] + "/v1/completions",
+          reply = http.post(
+              "/v1/completions",
               json={"prompt": "The capital of France is", "max_tokens": 8},
               headers={"x-api-key": os.environ.get("BATONKV_API_KEY", "none").strip()},
-              timeout=120,
-              trust_env=False,
           )
           print(reply.text)
           assert reply.raise_for_status().json()["usage"]["completion_tokens"]
           {{- end }}
       env:
         - name: URL
-          value: http://{{ include "batonkv.name" . }}.{{ .Release.Namespace }}.svc:{{ int .Values.service.port }}
+          value: {{ include "batonkv.scheme" . }}://{{ include "batonkv.name" . }}.{{ .Release.Namespace }}.svc:{{ int .Values.service.port }}
         {{- with .Values.apiKey.existingSecret }}
         {{- include "batonkv.secretEnv" (list "BATONKV_API_KEY" . $.Values.apiKey.key) | nindent 8 }}
         {{- end }}
