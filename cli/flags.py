@@ -167,6 +167,12 @@ class NodeFlags:
     host_cache_gib: Annotated[
         float, Option(min=0, max=2**20, help="Host memory, for each node, that keeps evicted KV.")
     ] = 0.0
+    disk_cache_dir: Annotated[
+        Path | None, Option(help="Keep KV in this directory too, where it outlives a restart.")
+    ] = None
+    disk_cache_gib: Annotated[
+        float, Option(min=0, max=2**16, help="The most that each node keeps there.")
+    ] = 32.0
     max_queued_requests: Annotated[
         int, Option(min=1, help="Requests that may wait on each node. Past it, clients get 429.")
     ] = 1024

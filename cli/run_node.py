@@ -4,10 +4,12 @@ import asyncio
 import logging
 import os
 import socket
+from dataclasses import replace
 
 from ..common.errors import StartupError
 from ..common.garbage import settle_memory
 from ..common.sockets import bound_address, listen
+from ..kvtransfer.disk.folder import claim_folder
 from ..node.app import NodeApp
 from ..node.followers import Ready, follow, link_over
 from ..node.settings import NodeSettings
@@ -31,6 +33,8 @@ def run_node(
     node: NodeFlags,
     ports: PortFlags,
 ) -> None:
+    if directory := node.disk_cache_dir:  # from here on, and for the ranks, it is the node's own
+        node = replace(node, disk_cache_dir=claim_folder(directory, node.tensor_parallel_size))
     settings = _node_settings(role, model, process, node)
     ranks = RankGroup(model, source, process, engine, node)
 
@@ -87,7 +91,7 @@ def run_follower(
 
         kv_listener.setblocking(False)
         settings = _node_settings("both", model, process, node)
-        own = open_rank(loaded, settings, kv_listener, node.tensor_parallel_size)
+        own = open_rank(loaded, settings, kv_listener, node.tensor_parallel_size, place.rank)
         link = await link_over(socket.socket(fileno=place.leader_fd))
         settle_memory()
         link.send(Ready(loaded.fingerprint, list(own.transports)))
@@ -103,6 +107,8 @@ def _node_settings(role: Role, model: str, process: ProcessFlags, node: NodeFlag
         secret=os.environ.get(SECRET_VARIABLE, "").strip(),
         kv_transport=node.kv_transport,
         host_cache_gib=node.host_cache_gib,
+        disk_folder=node.disk_cache_dir,
+        disk_cache_gib=node.disk_cache_gib,
         max_queued=node.max_queued_requests,
         step_timeout_s=node.step_timeout,
         grace_s=process.shutdown_timeout,

@@ -13,7 +13,7 @@ class Journal:
         self._store = store
         self._changes: dict[BlockHash, bool] = {}
         self.restart()
-        for pool in (store.pool, store.tier):
+        for pool in store.pools:
             pool.watchers.append(self._record)
 
     def __bool__(self) -> bool:
@@ -31,12 +31,12 @@ class Journal:
         )
 
     def close(self) -> None:
-        for pool in (self._store.pool, self._store.tier):
+        for pool in self._store.pools:
             pool.watchers.remove(self._record)
 
     def _record(self, name: BlockHash, depth: int, _: int, present: bool) -> None:
         if not is_indexed(depth):
             return
-        copies = sum(pool.find(name) is not None for pool in (self._store.pool, self._store.tier))
+        copies = sum(pool.find(name) is not None for pool in self._store.pools)
         if copies == present and self._changes.pop(name, None) is None:  # its first or its last
             self._changes[name] = present

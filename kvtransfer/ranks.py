@@ -14,8 +14,10 @@ from torch import Tensor
 
 from ..common.errors import ProtocolError
 from ..layers.sharding import Shard
-from ..protocol.ranks import Copy, Expect, Forget, KvCall, Write
+from ..protocol.ranks import Check, Commit, Copy, Expect, Forget, KvCall, Label, Write
 from ..protocol.transfer import Destination
+from .disk.file import DiskFile
+from .disk.memory import DiskMemory
 from .memory import KvMemory
 from .transport import Transport
 
@@ -23,8 +25,9 @@ Rank = Callable[[KvCall], Awaitable[Destination | None]]
 _T = TypeVar("_T")
 
 
-def memory_by_head(pool: Tensor, tier: Tensor | None) -> KvMemory:
-    return KvMemory(pool.flatten(0, 1), None if tier is None else tier.flatten(0, 1))
+def memory_by_head(pool: Tensor, tier: Tensor | None, disk: DiskFile | None = None) -> KvMemory:
+    regions = pool.flatten(0, 1), None if tier is None else tier.flatten(0, 1)
+    return DiskMemory(*regions, disk) if disk else KvMemory(*regions)
 
 
 class OwnRank:
@@ -43,6 +46,10 @@ class OwnRank:
                 await self.transports[destination.transport].write(units, destination, host)
             case Copy(sources, targets):
                 await self.memory.copy(sources, targets)
+            case Commit(units, labels) if isinstance(self.memory, DiskMemory):
+                await self.memory.label(units, labels)
+            case Check(units) if isinstance(self.memory, DiskMemory):
+                await self.memory.check(units)
         return None
 
 
@@ -62,6 +69,18 @@ class Ranks:
     async def copy(self, sources: list[int], targets: list[int]) -> None:
         await _every(
             ask(Copy(self.units(rank, sources, own), self.units(rank, targets, own)))
+            for rank, (ask, own) in enumerate(zip(self.all, self.heads, strict=True))
+        )
+
+    async def label(self, blocks: list[int], labels: list[Label]) -> None:
+        await _every(
+            ask(Commit(self.units(rank, blocks, own), [label for label in labels for _ in own]))
+            for rank, (ask, own) in enumerate(zip(self.all, self.heads, strict=True))
+        )
+
+    async def check(self, blocks: list[int]) -> None:
+        await _every(
+            ask(Check(self.units(rank, blocks, own)))
             for rank, (ask, own) in enumerate(zip(self.all, self.heads, strict=True))
         )
 

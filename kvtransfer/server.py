@@ -48,6 +48,7 @@ class FetchServer:
         on_change: Callable[[], None],
     ) -> None:
         self.sent_blocks: Counter[str] = Counter()
+        self.on_failed_write: Callable[[list[int]], None] = lambda blocks: None
         self._holder, self._store = holder, store
         self._transports = {transport.name: transport for transport in transports}
         self._boot_id, self._fingerprint, self._on_change = boot_id, fingerprint, on_change
@@ -100,6 +101,7 @@ class FetchServer:
         except OSError as error:
             log.warning("sending KV to %s by %s failed: %s", connection.peer_host, name, error)
             arrived = False
+            self.on_failed_write(pin.blocks[pull.start :])  # what follows may be as bad
         pinned = self._holder.end_write(pin, asyncio.get_running_loop().time())
         connection.send(Written(intact=arrived and pinned))
 

@@ -35,7 +35,7 @@ class Transport(ABC):
 
 
 class LocalTransport(Transport):
-    """From a node's host tier to its own pool."""
+    """From a node's host tier or disk to its own pool."""
 
     name = "host"
 

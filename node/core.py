@@ -35,10 +35,11 @@ class NodeCore:
         vocab_size: int,
         max_queued: int,
         tier_blocks: int = 0,
+        disk_blocks: int = 0,
         adapters: Collection[str] = (),
     ) -> None:
         self.scheduler = Scheduler(limits)
-        self.store = BlockStore(self.scheduler.pool, tier_blocks)
+        self.store = BlockStore(self.scheduler.pool, tier_blocks, disk_blocks)
         self.holder = Holder(self.store, fetching)
         self.receiver = Receiver(self.scheduler, wire, fetching)
         self.prefill = PrefillRole(self.scheduler, self.holder, self.receiver)
@@ -154,8 +155,8 @@ class NodeCore:
         return replace(request, sampling=replace(request.sampling, stop_token_ids=stops))
 
     def _own_tier(self, tokens: list[int], order: Request | Prefill) -> Source | None:
-        """This node as a source, if its host tier goes on where its pool stops."""
-        if not self.store.tier.num_blocks:
+        """This node as a source, if a tier goes on where its pool stops."""
+        if not self.store.tiers:
             return None
         size = self._limits.block_size
         names = chain_hashes(root_hash(order.cache_salt, order.adapter), tokens, size)

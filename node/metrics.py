@@ -54,6 +54,12 @@ class NodeMetrics(Collector):
         )
         saved = tier.num_active + tier.num_cached
         yield self._gauge("batonkv_host_cache_blocks", "Blocks in the host-memory tier.", saved)
+        disk, keeper = core.store.disk, self._node.disk
+        saved = disk.num_active + disk.num_cached
+        yield self._gauge("batonkv_disk_cache_blocks", "Blocks in the disk tier.", saved)
+        errors = {kind: keeper.errors[kind] if keeper else 0 for kind in ("read", "write")}
+        meaning = "Blocks that could not be read from the disk tier, and saves that failed."
+        yield self._counter("batonkv_disk_cache_errors", meaning, errors, "operation")
         config = {
             "block_size": engine.limits.block_size,
             "num_gpu_blocks": pool.num_blocks,

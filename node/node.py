@@ -12,6 +12,7 @@ from ..common.sockets import local_host
 from ..engine.engine import Engine
 from ..engine.execution.loop import StepLoop
 from ..kvtransfer.client import FetchClient
+from ..kvtransfer.disk.keeper import DiskKeeper
 from ..kvtransfer.server import FetchServer
 from ..kvtransfer.settings import FetchSettings
 from ..protocol.cluster import FEATURES, NodeInfo, Rates
@@ -33,6 +34,7 @@ _ASSUMED_LINK_BYTES_PER_S = 1e9
 _MAX_PULL_BYTES = 128 * 2**20
 _MAX_SAVE_BYTES = 32 * 2**20
 _FAREWELL_S = 0.1
+_FLUSH_S = 10.0  # for the last blocks to reach the disk
 _LINGER_S = 1.0  # for peers to come for the KV of what a draining node has handed over
 
 
@@ -69,12 +71,20 @@ class Node:
             vocab_size=engine.config.vocab_size,
             max_queued=settings.max_queued,
             tier_blocks=storage.tier_blocks,
+            disk_blocks=storage.disk_blocks,
             adapters=engine.adapters.values(),
         )
         self.client.receiver = self.core.receiver
         self.server = FetchServer(
             self.core.holder, self.core.store, self.transports, **identity, on_change=self._wake
         )
+        self._blocks_a_save = max(_MAX_SAVE_BYTES // self.block_bytes, 1)
+        self.disk: DiskKeeper | None = None
+        if (disk := self.core.store.disk).num_blocks:
+            disk.restore(storage.on_disk)
+            log.info("%s has %d blocks from before", settings.disk_folder, disk.num_cached)
+            self.disk = DiskKeeper(disk, self._memory, self._blocks_a_save)
+            self.server.on_failed_write = self.disk.suspect
         self.info = NodeInfo(
             boot_id=boot_id,
             role=settings.role,
@@ -115,6 +125,8 @@ class Node:
                 tasks.create_task(self._keep_time())
                 if self.core.store.tier.num_blocks:
                     tasks.create_task(self._save_to_tier())
+                if self.disk:
+                    tasks.create_task(self.disk.run())
                 if self.publisher:
                     journal, fingerprint = Journal(self.core.store), self.info.fingerprint.digest()
                     tasks.create_task(self.publisher.run(journal, fingerprint, self.info.boot_id))
@@ -132,6 +144,8 @@ class Node:
             if not self.core.idle:
                 quiet_at = now + _LINGER_S
             elif now >= quiet_at:
+                if self.disk:
+                    await self.disk.flush(min(_FLUSH_S, deadline - now))
                 return
             await asyncio.sleep(0.02)
         log.warning("the grace period is over, with work left")
@@ -167,6 +181,8 @@ class Node:
             self._steps.advance()
             self._links.report()
             self._pool_changed.set()
+            if self.disk:
+                self.disk.wake()
             if self.publisher:
                 self.publisher.notify()
 
@@ -186,13 +202,13 @@ class Node:
             self._wake()
 
     async def _save_to_tier(self) -> None:
-        store, limit = self.core.store, max(_MAX_SAVE_BYTES // self.block_bytes, 1)
+        tier = self.core.store.tier
         while True:
             await self._pool_changed.wait()
             self._pool_changed.clear()
-            while saves := store.begin_saves(limit):
+            while saves := tier.begin_saves(self._blocks_a_save):
                 await self._memory.copy([s.source for s in saves], [s.target for s in saves])
-                store.end_saves(saves)
+                tier.end_saves(saves)
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         connection = Connection(reader, writer)

@@ -1,5 +1,6 @@
 import secrets
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..common.tls import Tls
 from ..kvtransfer.settings import TransportChoice
@@ -16,5 +17,7 @@ class NodeSettings:
     max_queued: int
     step_timeout_s: float
     grace_s: float
+    disk_folder: Path | None = None  # this node's own
+    disk_cache_gib: float = 0.0
     tls: Tls | None = None
     boot_id: str = field(default_factory=lambda: secrets.token_hex(8))  # names this one life

@@ -3,6 +3,9 @@
 A rank's memory is numbered in *units*: one KV head of one block.
 """
 
+from msgspec import Struct
+
+from .hashing import BlockHash
 from .messages import Message
 from .transfer import Destination
 
@@ -29,4 +32,23 @@ class Copy(Message, frozen=True, tag="Copy"):
     targets: list[int]
 
 
-KvCall = Expect | Forget | Write | Copy
+class Label(Struct, frozen=True):
+    name: BlockHash
+    depth: int
+    saved_at: int  # Unix nanoseconds
+
+
+class Commit(Message, frozen=True, tag="Commit"):
+    """These units on disk are whole copies of the blocks that their labels name."""
+
+    units: list[int]
+    labels: list[Label]
+
+
+class Check(Message, frozen=True, tag="Check"):
+    """Fails unless these units on disk can be read."""
+
+    units: list[int]
+
+
+KvCall = Expect | Forget | Write | Copy | Commit | Check

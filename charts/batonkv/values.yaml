@@ -122,6 +122,9 @@ nodes:
   gpuMemoryUtilization: 0.9
   # Host memory that keeps evicted KV. Leave room for it in `resources`.
   hostCacheGiB: 0
+  # KV that outlives a pod (docs/disk-cache.md). The size is for each node. The volume is any
+  # source, such as `persistentVolumeClaim: { claimName: kv }`, and several nodes may share it.
+  diskCache: { sizeGiB: 32, volume: {} }
   shmSize: 8Gi
   resources:
     requests: { cpu: "4", memory: 16Gi }

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from batonkv.bench import (
+    disk,
     handoff,
     lookup,
     neighbours,
@@ -55,6 +56,11 @@ def test_the_hand_off_benchmark_runs(tiny_model, capsys):
     handoff.main(str(tiny_model), tokens=40, threads=1, repeats=1, idle_s=0)
     printed = capsys.readouterr().out
     assert all(f"role {role}" in printed for role in ("both", "prefill", "decode"))
+
+
+def test_the_disk_benchmark_runs(tiny_model, capsys):
+    disk.main(str(tiny_model), tokens=40, repeats=1)
+    assert "From disk" in capsys.readouterr().out
 
 
 def test_the_neighbours_benchmark_runs(tiny_model, capsys):

@@ -64,6 +64,18 @@ def test_the_routers_time_limits_are_values():
     assert (flags["queue_timeout"], flags["idle_timeout"]) == (2.5, 620)
 
 
+def test_a_role_gets_the_disk_cache_that_it_names():
+    claim = {"persistentVolumeClaim": {"claimName": "kv"}}
+    objects = render(BASIC | {"prefill": {"diskCache": {"sizeGiB": 500, "volume": claim}}})
+    pod = pod_of(objects, "prefill")
+    mounts = {m["mountPath"]: m["name"] for m in pod["containers"][0]["volumeMounts"]}
+    assert (
+        claim | {"name": mounts[str(flags_of(pod)["disk_cache_dir"]).rstrip("/")]} in pod["volumes"]
+    )
+    assert flags_of(pod)["disk_cache_gib"] == 500
+    assert flags_of(pod_of(objects, "decode"))["disk_cache_dir"] is None
+
+
 def test_routers_send_traces_only_where_they_are_told_to():
     for endpoint in None, "grpc://collector.test:4317":
         objects = render(BASIC | {"monitoring": {"tracesEndpoint": endpoint}})

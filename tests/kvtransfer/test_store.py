@@ -13,8 +13,8 @@ def cache(store, *names):
 
 
 def save(store):
-    saves = store.begin_saves(100)
-    store.end_saves(saves)
+    saves = store.tier.begin_saves(100)
+    store.tier.end_saves(saves)
     return [saved.name for saved in saves]
 
 
@@ -33,10 +33,10 @@ def test_a_saved_block_outlives_its_eviction_and_stays_in_the_index():
 def test_saving_holds_no_block_back_and_a_torn_copy_is_dropped():
     store = BlockStore(BlockPool(2), tier_blocks=8)
     cache(store, b"a", b"b")
-    saves = store.begin_saves(100)
+    saves = store.tier.begin_saves(100)
     assert store.pool.num_available == 2
     cache(store, b"c")
-    store.end_saves(saves)
+    store.tier.end_saves(saves)
     assert not store.holds(b"a")
     assert store.tier.find(b"b") is not None
 
@@ -66,3 +66,26 @@ def test_an_unread_journal_holds_no_more_than_the_node():
     cache(store, *(bytes([i]) for i in range(200)))
     changes = journal.take()
     assert (len(changes.stored), changes.evicted) == (4, [])
+
+
+def test_a_small_disk_saves_each_block_once_and_at_once():
+    store = BlockStore(BlockPool(8), disk_blocks=2)
+    cache(store, b"a", b"b", b"c")
+    saved = []
+    for _ in range(9):
+        saved += store.disk.end_saves(store.disk.begin_saves(100))
+    assert [each.name for each in saved] == [b"a", b"b", b"c"] and not store.disk.is_behind
+
+
+def test_a_spoilt_block_leaves_the_index_once_it_is_unpinned():
+    store = BlockStore(BlockPool(2), tier_blocks=3, disk_blocks=4)
+    store.disk.restore([(3, b"a", 0), (0, b"b", 0), (1, b"a", 0)])
+    journal = Journal(store)
+    assert journal.take().stored == [b"a", b"b"]
+    pinned = store.pin_prefix([b"a", b"b"])
+    assert pinned == [8, 5]
+    store.disk.spoil(3)
+    assert store.disk.num_available == 2
+    store.unpin(pinned, [])
+    assert journal.take().evicted == [b"a"] and store.holds(b"b")
+    assert store.disk.num_available == 4

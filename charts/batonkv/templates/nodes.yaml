@@ -57,6 +57,10 @@ spec:
             {{- with $own.hostCacheGiB }}
             - --host-cache-gib={{ . }}
             {{- end }}
+            {{- if ($own.diskCache).volume }}
+            - --disk-cache-dir=/var/cache/batonkv/
+            - --disk-cache-gib={{ $own.diskCache.sizeGiB | default 32 }}
+            {{- end }}
             {{- include "batonkv.args" $pod | nindent 12 }}
           env: {{- include "batonkv.env" $pod | nindent 12 }}
           {{- with $own.envFrom }}
@@ -73,10 +77,16 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - { name: shm, mountPath: /dev/shm }
+            {{- if ($own.diskCache).volume }}
+            - { name: batonkv-disk-cache, mountPath: /var/cache/batonkv }
+            {{- end }}
             {{- include "batonkv.volumeMounts" $pod | nindent 12 }}
       volumes:
         # A container's own is 64 MB, too little for NCCL and UCX.
         - name: shm
           emptyDir: { medium: Memory, sizeLimit: {{ $own.shmSize | quote }} }
+        {{- with ($own.diskCache).volume }}
+        - {{ set (deepCopy .) "name" "batonkv-disk-cache" | toJson }}
+        {{- end }}
         {{- include "batonkv.volumes" $pod | nindent 8 }}
 {{- end }}

@@ -1,0 +1,1 @@
+"""The tier that outlives a restart. docs/disk-cache.md gives its format."""
