@@ -205,6 +205,9 @@ class RankFlags:
 @dataclass(frozen=True)
 class RouterFlags:
     disaggregate: Annotated[Disaggregation, Option(help="When to use a prefill node.")] = "auto"
+    rebalance: Annotated[
+        bool, Option("--rebalance", help="Move nodes to whichever role is the bottleneck.")
+    ] = False
     chat_template: Annotated[
         str | None, Option(help="A Jinja template, or its file, in place of the model's.")
     ] = None

@@ -11,6 +11,7 @@ from ..checkpoint.fingerprint import tokenizer_digest
 from ..checkpoint.opening import open_model
 from ..cluster.budgets import Budgets, MemoryBudgets
 from ..cluster.discovery import Discovery
+from ..common.errors import StartupError
 from ..common.garbage import settle_memory
 from ..protocol.connection import SECRET_VARIABLE
 from ..router.fleet import LiveFleet
@@ -36,6 +37,10 @@ def run_router(
         from ..router.app import ApiSettings, create_app, parse_origins
         from ..text.tokenizer import Tokenizer
 
+        if router.rebalance and router.disaggregate == "never":
+            raise StartupError(
+                "--rebalance would make prefill nodes that --disaggregate never leaves idle"
+            )
         https, tls = front_tls(router), cluster_tls(process)
         redis = None
         if process.redis_url:
@@ -102,6 +107,7 @@ def run_router(
 
         upkeep = [asyncio.create_task(fleet.nodes.run(discovery))]
         upkeep += [asyncio.create_task(tenancy.run())] if tenancy else []
+        upkeep += [asyncio.create_task(fleet.rebalance())] if router.rebalance else []
         front: Any = app
         if router.as_vllm:
             from .compat.one_server import WithNodeMetrics, until

@@ -20,6 +20,7 @@ from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Sequence, State
 from ..scheduling.settings import SchedulerSettings
 from ..scheduling.step import Result, Step
+from .duty import Duty
 from .rates import RateMeter
 
 
@@ -45,7 +46,7 @@ class NodeCore:
         self.prefill = PrefillRole(self.scheduler, self.holder, self.receiver)
         self.decode = DecodeRole(self.scheduler, self.receiver)
         self.meter = RateMeter(assumed_rates)
-        self.leaving = False
+        self.leaving, self.duty = False, Duty()
         self._vocab_size, self._adapters = vocab_size, {"", *adapters}
         self._address, self._limits, self._max_queued = address, limits, max_queued
 
@@ -102,6 +103,7 @@ class NodeCore:
         self.holder.tick(now, starved=self.scheduler.starved)
         self.receiver.tick(now)
         self.meter.age(now)
+        self.duty.tick(now)
         while self.receiver.pulls:
             self.meter.record_fetch(*self.receiver.pulls.pop())
         if stuck := self.receiver.stuck_blocks(now):
@@ -127,6 +129,8 @@ class NodeCore:
             wanted_blocks=sum(self._limits.blocks_for(len(s.tokens)) for s in queued),
             last_priority=self.scheduler.admitted[-1].priority if self.scheduler.admitted else 0,
             leaving=self.leaving,
+            role=self.duty.assigned,
+            settling=self.duty.settling,
         )
 
     def _queued(self) -> list[Sequence]:

@@ -1,11 +1,12 @@
 """The node's end of its connections to routers."""
 
+import asyncio
 from collections.abc import Callable
 
 from ..cluster.journal import Journal
 from ..protocol.cluster import Load
 from ..protocol.connection import Connection
-from ..protocol.messages import Cancel, Failure, Output, Report, ToNode, Watch
+from ..protocol.messages import Assign, Cancel, Failure, Output, Report, ToNode, Watch
 from .core import NodeCore
 
 _TOO_LARGE = Failure("invalid", "the reply is too large; ask for fewer logprobs or beams")
@@ -49,9 +50,12 @@ class RouterLinks:
             self._watch(link, watch.holdings)
             link.report(self._core.load(), heartbeat=True)
             while True:
-                match message := await connection.receive(ToNode | Watch):
+                match message := await connection.receive(ToNode | Watch | Assign):
                     case Watch(holdings):
                         self._watch(link, holdings)
+                    case Assign(role):
+                        self._core.duty.assign(role, asyncio.get_running_loop().time())
+                        self.report()
                     case Cancel(key, choice) if self._owners.get(key) is link:
                         if choice is None:
                             del self._owners[key]

@@ -68,7 +68,9 @@ class NodeMetrics(Collector):
             "enable_prefix_caching": engine.limits.enable_prefix_caching,
         }
         yield self._info("vllm:cache_config_info", "The KV cache's settings.", config)
-        about = {"role": self._node.settings.role, "kernels": engine.kernels, "tier": engine.tier}
+        role = core.duty.assigned or self._node.settings.role
+        yield self._counter("batonkv_role_changes", "Changes of role.", core.duty.changes)
+        about = {"role": role, "kernels": engine.kernels, "tier": engine.tier}
         yield self._info("batonkv_node_info", "The node's role, kernels and model tier.", about)
         meaning = "1 if a fast path failed the start-up self-check, so that a slower one runs."
         yield self._gauge("batonkv_kernel_fallback", meaning, int(engine.fell_back))

@@ -10,7 +10,7 @@ Role = Literal["prefill", "decode", "both"]
 
 # What a node understands beyond release 0.1. An older node drops a field that it does not know,
 # which can mean a wrong answer, so whatever is newer goes only to nodes that list it.
-FEATURES: tuple[str, ...] = ("waited", "bad_words")
+FEATURES: tuple[str, ...] = ("waited", "bad_words", "roles")
 
 
 class Fingerprint(Struct, frozen=True):
@@ -72,3 +72,5 @@ class Load(Struct, frozen=True, kw_only=True):
     wanted_blocks: int = 0  # by what is queued
     last_priority: int = 0  # of the sequence that would be preempted first
     leaving: bool = False
+    role: Role | None = None  # one that a router has given it, in place of `NodeInfo.role`
+    settling: bool = False  # it has changed role so lately that no node should yet

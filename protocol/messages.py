@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from .cluster import Load
+from .cluster import Load, Role
 from .generation import Request, Token
 from .hashing import BlockHash
 
@@ -59,6 +59,12 @@ class Watch(Message, frozen=True, tag="Watch"):
     """Opens a router's link. It may be sent again, to change the setting."""
 
     holdings: bool  # whether to send `Holdings`, which a router without Redis needs
+
+
+class Assign(Message, frozen=True, tag="Assign"):
+    """Asks a node that lists the feature `roles` to take this one."""
+
+    role: Role
 
 
 class Timings(Struct, frozen=True):

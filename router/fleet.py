@@ -13,12 +13,14 @@ from ..common.errors import RequestError, prompt_too_long
 from ..protocol.cluster import Role
 from ..protocol.generation import Request
 from ..protocol.hashing import chain_hashes, root_hash
+from ..protocol.messages import Assign
 from .admission import Admission
 from .contract import Caller
 from .dispatch import Candidates, candidates, known_tokens
 from .links import NodeLinks
 from .metrics import RouterMetrics
 from .placement import Placement, PlacementQuery, TypicalOutput, place
+from .rebalancing import SAMPLE_S, Rebalancer
 from .run import LiveRun
 from .settings import FleetSettings
 from .ticket import Ticket
@@ -107,6 +109,13 @@ class LiveFleet:
                 )
         return min(options, key=lambda option: option[1].seconds, default=None)
 
+    async def rebalance(self) -> None:
+        rebalancer = Rebalancer()
+        while True:
+            await asyncio.sleep(SAMPLE_S)
+            if change := rebalancer.sample(self.nodes.links):
+                self.nodes.links[change[0]].send(Assign(change[1]))
+
     def describe(self) -> dict[str, Any]:
         index = "memory" if self._redis is None else "redis" if self._redis.up else "redis (down)"
         nodes = sorted(self.nodes.links, key=lambda view: view.url)
@@ -124,6 +133,7 @@ class LiveFleet:
             "url": view.url,
             **msgspec.to_builtins(view.info),
             **msgspec.to_builtins(view.load),
+            "role": view.info.role,
             "leaving": view.leaving,
             "kv_usage": view.load.active_blocks / view.info.num_blocks,
             "requests": len(self.nodes.links[view].listeners),

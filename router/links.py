@@ -192,7 +192,11 @@ class NodeLinks:
         self.decode_context = max(contexts, default=self.decode_context)
 
     def _deliver(self, link: Link, report: Report) -> None:
+        role = link.view.info.role
         link.view.report(report.load, report.received)
+        if link.view.info.role != role:
+            log.info("%s has the role %s now", link.view.url, link.view.info.role)
+            self._measure_context()
         for output in report.outputs:
             if listener := link.listeners.get(output.key):
                 listener.on_output(output)

@@ -41,6 +41,8 @@ class NodeView:
         while len(self._unreported) > max(self._submitted - received, 0):
             self._unreported.popleft()
         self.load = load
+        if load.role and load.role != self.info.role:
+            self.info = replace(self.info, role=load.role)
         for claim in self._unreported:
             self._count(claim)
 

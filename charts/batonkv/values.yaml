@@ -78,6 +78,8 @@ gpu:
 kvTransport: auto
 # When to use a prefill node: auto, always or never.
 disaggregate: auto
+# Routers move nodes to whichever role is the bottleneck. For a fixed set of GPUs: not with autoscaling.
+rebalance: false
 
 rdma:
   # Added to each node's limits, such as `rdma/ib: 1`.

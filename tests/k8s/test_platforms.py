@@ -76,6 +76,12 @@ def test_a_role_gets_the_disk_cache_that_it_names():
     assert flags_of(pod_of(objects, "decode"))["disk_cache_dir"] is None
 
 
+def test_rebalancing_reaches_the_routers_but_not_beside_autoscaling():
+    assert flags_of(pod_of(render(BASIC | {"rebalance": True}), "router"))["rebalance"]
+    flags = "--set=rebalance=true,decode.autoscaling.enabled=true"
+    assert "choose one" in helm("template", CHART, flags, values=BASIC, check=False).stderr
+
+
 def test_routers_send_traces_only_where_they_are_told_to():
     for endpoint in None, "grpc://collector.test:4317":
         objects = render(BASIC | {"monitoring": {"tracesEndpoint": endpoint}})

@@ -1,6 +1,9 @@
 {{- range $role, $metric := dict "prefill" "batonkv_queued_prompt_tokens" "decode" "vllm:kv_cache_usage_perc" }}
 {{- $scaling := (get $.Values $role).autoscaling }}
 {{- if $scaling.enabled }}
+{{- if $.Values.rebalance }}
+{{- fail (printf "rebalance and %s.autoscaling would both size the roles: choose one" $role) }}
+{{- end }}
 {{- if gt (int $scaling.minReplicas) (int $scaling.maxReplicas) }}
 {{- fail (printf "%s.autoscaling.minReplicas is above maxReplicas" $role) }}
 {{- end }}

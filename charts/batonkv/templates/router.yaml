@@ -47,6 +47,9 @@ spec:
             - --kubernetes-namespace={{ .Release.Namespace }}
             - --kubernetes-selector=app.kubernetes.io/name=batonkv,app.kubernetes.io/instance={{ .Release.Name }},app.kubernetes.io/component in (prefill,decode)
             - --disaggregate={{ .Values.disaggregate }}
+            {{- if .Values.rebalance }}
+            - --rebalance
+            {{- end }}
             {{- if $tenants.existingSecret }}
             - --tenants=/etc/batonkv/tenants/tenants.yaml
             {{- end }}

@@ -1,0 +1,78 @@
+"""Roles that follow the load, on the production router and nodes in virtual time."""
+
+import asyncio
+from contextlib import closing
+from random import Random
+
+import pytest
+
+from batonkv.protocol.generation import Request, Sampling
+from batonkv.router.contract import Caller
+from support.faults.rig import Rig
+from support.tags import TAG_VOCAB, expected_output
+
+NODES, CONTEXT, REQUESTS_A_SECOND = 6, 256, 3.2
+FIRST_TOKEN_S, EACH_TOKEN_S = 4.0, 0.15
+LONG_PROMPTS, LONG_REPLIES, MIXED = (200, 8), (16, 100), (90, 45)  # tokens in and out
+
+
+async def is_on_time(fleet, request):
+    clock, tokens, first_at = asyncio.get_running_loop().time, [], None
+    started = clock()
+    with closing(await fleet.start(request, Caller("id", None))) as run:
+        async for news in run:
+            tokens += [token.id for token in news]
+            first_at = first_at or clock()
+    assert tokens == expected_output(request, 0, CONTEXT)
+    each_s = (clock() - first_at) / (len(tokens) - 1)
+    return first_at - started <= FIRST_TOKEN_S and each_s <= EACH_TOKEN_S
+
+
+def replay(phases, phase_s, prefill, *, rebalance, routers=1, policy="auto"):
+    """The share of requests that were on time, and each phase's last count of prefill nodes."""
+    rig, random, requests, splits = Rig(context=CONTEXT), Random(1), [], []
+
+    async def scenario():
+        for role in ["prefill"] * prefill + ["decode"] * (NODES - prefill):
+            rig.boot(role, 256, max_num_seqs=8, max_num_batched_tokens=128, max_queued=1024)
+        for _ in range(routers):
+            fleet = await rig.router(policy)
+            if rebalance:
+                fleet.process.start(fleet.rebalance())
+        clock = asyncio.get_running_loop().time
+        for length, max_tokens in phases:
+            ends_at = clock() + phase_s
+            while clock() < ends_at:
+                prompt = random.choices(range(TAG_VOCAB), k=length)
+                request = Request(prompt=prompt, sampling=Sampling(max_tokens=max_tokens, seed=0))
+                fleet = rig.routers[len(requests) % routers]
+                requests.append(asyncio.create_task(is_on_time(fleet, request)))
+                await asyncio.sleep(random.expovariate(REQUESTS_A_SECOND))
+            splits.append(sum(view.info.role == "prefill" for view in fleet.nodes.links))
+        await asyncio.gather(*requests)
+
+    rig.play(scenario(), limit_s=5000)
+    changes = sum(node.core.duty.changes for node in rig.lives)
+    return sum(each.result() for each in requests) / len(requests), splits, changes
+
+
+@pytest.mark.parametrize(("policy", "gain"), [("auto", 1.0), ("always", 1.3)])
+def test_on_a_swinging_load_it_beats_every_fixed_split(policy, gain):
+    """Under `auto`, a fixed split's decode nodes already take on what prefill nodes cannot."""
+    trace = [LONG_PROMPTS, LONG_REPLIES], 240
+    fixed = [replay(*trace, n, rebalance=False, policy=policy)[0] for n in range(NODES)]
+    moving, splits, changes = replay(*trace, 3, rebalance=True, policy=policy)
+    print(f"{policy}: {moving:.0%} against", *(f"{s:.0%}" for s in fixed), splits, changes)
+    unsplit, *split = fixed
+    assert moving > unsplit and moving > gain * max(split)
+
+
+def test_two_routers_follow_a_swing_with_no_change_to_spare():
+    _, splits, changes = replay([LONG_REPLIES, LONG_PROMPTS], 120, 4, rebalance=True, routers=2)
+    assert splits[0] == 1 and splits[1] >= 4
+    assert changes == 3 + splits[1] - 1
+
+
+def test_a_steady_load_does_not_flap():
+    *_, changes = replay([MIXED], 400, 3, rebalance=True, routers=2)
+    assert changes <= 1
