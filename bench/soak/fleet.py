@@ -1,14 +1,18 @@
 """The processes of a soak, all on loopback, and the faults that they can be given."""
 
 import asyncio
+import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
+from random import Random
 
 import httpx
 
+from ...protocol.connection import SECRET_VARIABLE, Connection
+from ...protocol.messages import Address, Assign, Report, Watch
 from ..processes import free_port, samples
 
 
@@ -39,7 +43,7 @@ class Server:
 
 
 class Fleet:
-    """Two routers, a prefill node, two decode nodes and Redis."""
+    """Three routers, a prefill node, two decode nodes and Redis."""
 
     def __init__(self, model: str, node_flags: list[str], redis_server: str, logs: Path) -> None:
         redis_command = [redis_server, "--bind", "127.0.0.1", "--save", "", "--dir", str(logs)]
@@ -50,12 +54,44 @@ class Fleet:
             return Server(name, [sys.executable, "-P", "-m", "batonkv.cli", *arguments], logs)
 
         roles = {"prefill": "prefill", "decode-1": "decode", "decode-2": "decode"}
-        self.nodes = [start(name, role, *node_flags) for name, role in roles.items()]
+        self._disk = logs / "disk"
+        disk = f"--disk-cache-dir={self._disk}"
+        self.nodes = [start(name, role, disk, *node_flags) for name, role in roles.items()]
         urls = [f"--node={node.url}" for node in self.nodes]
         self.routers = [
             start(f"router-{mode}", "router", f"--disaggregate={mode}", *urls)
             for mode in ("always", "auto")
         ]
+        self.routers.append(start("router-mortal", "router", *urls))
+
+    async def change_a_role(self, http: httpx.AsyncClient, random: Random) -> None:
+        """As a router with `--rebalance` would, but whatever the load."""
+        while True:
+            nodes = (await http.get(f"{self.routers[0].url}/cluster")).json()["nodes"]
+            if settled := [node for node in nodes if not node["settling"]]:
+                break
+            await asyncio.sleep(0.2)
+        node = random.choice(settled)
+        order = Assign("decode" if node["role"] == "prefill" else "prefill")
+        address = Address("127.0.0.1", node["peer_port"], node["boot_id"])
+        secret = os.environ.get(SECRET_VARIABLE, "").strip()
+        with closing(await Connection.open(address, secret)) as link:
+            link.send(Watch(holdings=False))
+            link.send(order)
+            while (await link.receive(Report)).load.role != order.role:
+                pass
+
+    def damage_the_disk(self, random: Random) -> None:
+        """Cut each file short, or write noise over parts of it."""
+        for path in self._disk.glob("*/v1-*"):
+            size = path.stat().st_size
+            with path.open("r+b") as file:
+                if random.random() < 0.25:
+                    file.truncate(size // 2)
+                    continue
+                for place in random.sample(range(size), min(size, 50)):
+                    file.seek(place)
+                    file.write(random.randbytes(8))
 
     async def wait_whole(self, http: httpx.AsyncClient) -> None:
         """Until every router has every node. A process that has exited by itself is an error."""
