@@ -26,10 +26,11 @@ from ..model import Blueprint, Model
 from .attention import cache_shape
 from .classes import ModelClass, UnservableError
 from .hollow import hollow, made_up
+from .likeness import as_experts
 from .model import GeneralModel
 from .proof import Trial, long_past, row_errors
 from .survey import Survey, survey_of
-from .swap import Swap, experts_config
+from .swap import Swap
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +57,7 @@ def general_blueprint(checkpoint: Checkpoint, dummy: bool, why_not_tuned: str) -
 def _kernel_uses(network: Any, survey: Survey) -> KernelUses:
     shape = cache_shape(survey, intermediate_size=4 * survey.hidden_size)
     mixtures = (
-        experts_config(network.get_submodule(path), survey, path)
-        for path in survey.experts_per_token
+        as_experts(network.get_submodule(path), survey, path) for path in survey.experts_per_token
     )
     capped = any(call.softcap for call in survey.attention)
     for experts, activation in filter(None, mixtures):
@@ -105,7 +105,7 @@ def _build(
 
 def _adaptable(projections: list[Projection], survey: Survey) -> list[Projection]:
     """An adapter finds its requests' rows by their place in the step."""
-    names = {renamed(name) for name in survey.first_inputs if survey.takes_each_token(name)}
+    names = {renamed(name) for name in survey.takes_each_token}
     return [each for each in projections if all(part.name in names for part in each.parts)]
 
 

@@ -32,6 +32,10 @@ class Split:
     def gathers(self, name: str) -> bool:
         return self._style(name) in _GATHERED
 
+    def exchanges(self, name: str) -> bool:
+        """Whether the ranks' products are joined or summed."""
+        return self._style(name) in _GATHERED + _BY_INPUTS
+
     def _style(self, name: str) -> str | None:
         return self._plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))
 

@@ -1,5 +1,6 @@
 """Watching one run of a model's class, to learn how it attends and which parts it uses."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -37,22 +38,16 @@ class Survey:
 
     length: int  # the longest context that it answers for
     attention: list[AttentionCall] = field(default_factory=list)  # in the order of the calls
-    first_inputs: dict[str, list[Tensor | None]] = field(default_factory=dict)  # of each call
+    used: set[str] = field(default_factory=set)
+    # Of modules that are called once, with one tensor. Those that read the same have one number.
+    sole_input: dict[str, int] = field(default_factory=dict)
+    takes_each_token: set[str] = field(default_factory=set)  # their rows are a step's, in order
     experts_per_token: dict[str, int] = field(default_factory=dict)
     trunk: str = ""  # the part that turns tokens into hidden states
     trunk_output: Any = None  # the type of what that returns
     head: str = ""  # the product that gives the logits
     hidden_size: int = 0
     vocab_size: int = 0
-
-    def rows_per_token(self, module: str) -> list[float]:
-        """In each of its calls."""
-        inputs = self.first_inputs[module]
-        return [x.shape[:-1].numel() / _TOKENS if isinstance(x, Tensor) else 1 for x in inputs]
-
-    def takes_each_token(self, module: str) -> bool:
-        """Whether its rows are a step's, in order. An expert's are so only by chance."""
-        return set(self.rows_per_token(module)) == {1} and ".experts." not in module
 
 
 @dataclass
@@ -73,8 +68,10 @@ def survey_of(network: Any, length: int) -> Survey:
         raise UnservableError(f"its {kinds[0]} layers need more than keys, values and a window")
     survey, names = Survey(length), {module: name for name, module in network.named_modules()}
 
-    def entered(module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        survey.first_inputs.setdefault(names[module], []).append(next(iter(arguments), None))
+    given = defaultdict[str, list[Any]](list)
+
+    def entered(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        given[names[module]] += [*arguments, *keywords]
         if is_experts(module) and len(arguments) == 3:  # rows, their experts, and the shares
             survey.experts_per_token[names[module]] = arguments[1].shape[-1]
         if isinstance(module, PreTrainedModel) and not survey.trunk:
@@ -84,7 +81,7 @@ def survey_of(network: Any, length: int) -> Survey:
         if survey.trunk and names[module] == survey.trunk:
             survey.trunk_output, survey.hidden_size = type(output), output[0].shape[-1]
 
-    hooks = [module.register_forward_pre_hook(entered) for module in names]
+    hooks = [module.register_forward_pre_hook(entered, with_kwargs=True) for module in names]
     hooks += [module.register_forward_hook(left) for module in names]
     _watching.set(_Watching(survey, names))
     attend_with(network, _NAME)
@@ -97,7 +94,13 @@ def survey_of(network: Any, length: int) -> Survey:
     if not survey.trunk:
         raise UnservableError("it has no base model that returns hidden states")
     survey.head = names.get(network.get_output_embeddings(), "")
-    survey.vocab_size = output.logits.shape[-1]
+    survey.vocab_size, survey.used = output.logits.shape[-1], set(given)
+    for name, inputs in given.items():
+        if len(inputs) == 1 and isinstance(inputs[0], Tensor):
+            survey.sole_input[name] = id(inputs[0])
+        rows = {x.shape[:-1].numel() for x in inputs if isinstance(x, Tensor)}
+        if rows == {_TOKENS} and ".experts." not in name:  # an expert has them only by chance
+            survey.takes_each_token.add(name)
     return survey
 
 

@@ -1,7 +1,8 @@
 """Moving a loaded transformers model onto a backend: its products become ours."""
 
-from collections.abc import Callable
-from typing import Any, get_args
+from collections import defaultdict
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +10,11 @@ from transformers import PreTrainedModel
 
 from ...checkpoint.config import ExpertsConfig
 from ...kernels.backend import Activation, Experts
-from ...kernels.reference import ReferenceBackend
 from ...layers.linear import ALL, Projection
 from ...layers.loader import Target
 from .classes import linear_weight
-from .modules import Linear, Mixture
+from .likeness import GATED_MLP, as_experts, as_gated_mlp, as_rms_norm
+from .modules import GatedMlp, Linear, Mixture, Product, RmsNorm, Siblings
 from .parallel import Split
 from .survey import Survey
 
@@ -32,20 +33,33 @@ class Swap:
 
     def _visit(self, module: nn.Module, prefix: str) -> None:
         self._keep(module)
+        for names in self._linears(module, prefix):
+            self._swap_linears(module, prefix, names)
         for name in [name for name, _ in module.named_children()]:
             child, path = module.get_submodule(name), prefix + name
-            used = path in self._survey.first_inputs
-            if used and (weight := linear_weight(child)) is not None:
-                setattr(module, name, self._linear(path, weight, child.bias))
-            elif used and (config := experts_config(child, self._survey, path)):
-                setattr(module, name, self._mixture(child, *config))
+            if ours := self._like_one_of_ours(child, path):
+                setattr(module, name, ours)
             elif isinstance(child, PreTrainedModel) and not self._uses_any_of(path):
                 setattr(module, name, None)  # a tower for images or sound
             else:
                 self._visit(child, f"{path}.")
 
+    def _like_one_of_ours(self, module: nn.Module, path: str) -> nn.Module | None:
+        ops = self._target.backend
+        if experts := as_experts(module, self._survey, path):
+            return self._mixture(module, *experts)
+        if path not in self._survey.sole_input:
+            return None
+        if norm := as_rms_norm(module):
+            return RmsNorm(ops, *norm)
+        *halves, down = GATED_MLP
+        if (activation := as_gated_mlp(module)) and halves in self._linears(module, f"{path}."):
+            gate_up = self._product(module, f"{path}.", halves)
+            return GatedMlp(ops, gate_up, activation, self._product(module, f"{path}.", [down]))
+        return None
+
     def _uses_any_of(self, path: str) -> bool:
-        return any(f"{name}.".startswith(f"{path}.") for name in self._survey.first_inputs)
+        return any(f"{name}.".startswith(f"{path}.") for name in self._survey.used)
 
     def _keep(self, module: nn.Module) -> None:
         """What stays the class's computes in the backend's dtype, which may be wider."""
@@ -58,14 +72,37 @@ class Swap:
             setattr(module, name, nn.Parameter(kept, requires_grad=False))
             self.weight_bytes += kept.nbytes
 
-    def _linear(self, path: str, weight: Tensor, bias: Any) -> Linear:
-        part = self._split.part(path, *weight.shape)
-        shard, dtype = self._target.shard, self._target.dtype
-        if bias is not None:  # the ranks' products are summed, so only one may add it
-            bias = None if part.columns != ALL and shard.rank else bias[part.rows].to(dtype)
-        matrix = self._target.backend.pack(self._own(weight[part.rows, part.columns]), bias)
-        self.projections.append(Projection((part,), matrix))
-        return Linear(self.projections[-1], shard, self._split.gathers(path), self._like)
+    def _linears(self, module: nn.Module, prefix: str) -> list[list[str]]:
+        """Its matrices, in groups that can run as one product."""
+        groups = defaultdict[object, list[str]](list)
+        for name, child in module.named_children():
+            if (path := prefix + name) in self._survey.used and linear_weight(child) is not None:
+                alone = self._split.exchanges(path) or path not in self._survey.sole_input
+                groups[path if alone else self._survey.sole_input[path]].append(name)
+        return list(groups.values())
+
+    def _swap_linears(self, module: nn.Module, prefix: str, names: list[str]) -> None:
+        product = self._product(module, prefix, names)
+        siblings = Siblings(product)
+        for index, (name, part) in enumerate(zip(names, product.projection.parts, strict=True)):
+            own = partial(siblings.product, index) if len(names) > 1 else product
+            setattr(module, name, Linear(own, part, self._like))
+
+    def _product(self, module: nn.Module, prefix: str, names: list[str]) -> Product:
+        shard, parts, weights, biases = self._target.shard, [], [], []
+        for name in names:
+            child: Any = module.get_submodule(name)
+            whole = cast(Tensor, linear_weight(child))
+            parts.append(part := self._split.part(prefix + name, *whole.shape))
+            weights.append(whole[part.rows, part.columns])
+            # Where the ranks' products are summed, only one may add the bias.
+            adds = child.bias is not None and not (part.columns != ALL and shard.rank)
+            biases.append((child.bias if adds else whole.new_zeros(len(whole)))[part.rows])
+        bias = torch.cat(biases).to(self._target.dtype)
+        weight = self._own(torch.cat(weights) if len(names) > 1 else weights[0])
+        matrix = self._target.backend.pack(weight, bias if bias.any() else None)
+        self.projections.append(Projection(tuple(parts), matrix))
+        return Product(self.projections[-1], shard, self._split.gathers(prefix + names[0]))
 
     def _mixture(self, module: Any, config: ExpertsConfig, activation: Activation) -> Mixture:
         ops, shard = self._target.backend, self._target.shard
@@ -79,28 +116,3 @@ class Swap:
         weight = weight.detach().to(self._target.dtype).contiguous()
         self.weight_bytes += weight.nbytes
         return weight
-
-
-def experts_config(
-    module: Any, survey: Survey, path: str
-) -> tuple[ExpertsConfig, Activation] | None:
-    """None unless these are experts that our kernel computes."""
-    if path not in survey.experts_per_token or module.is_transposed:
-        return None
-    if {name for name, _ in module.named_parameters()} != {"gate_up_proj", "down_proj"}:
-        return None
-    if not (activation := _activation_of(module._apply_gate)):
-        return None
-    count, _, inner = module.down_proj.shape
-    return ExpertsConfig(count, survey.experts_per_token[path], inner, True, ()), activation
-
-
-def _activation_of(gate: Callable[[Tensor], Tensor]) -> Activation | None:
-    """By what it does, over a range that would show a clamp."""
-    plain, values = ReferenceBackend(torch.device("cpu")), torch.linspace(-3, 3, 64).pow(5)
-    rows = torch.cat([values, values.roll(5)])[None]
-    for name in get_args(Activation):
-        if torch.allclose(gate(rows), plain.gated_activation(rows, name), rtol=1e-4, atol=1e-4):
-            found: Activation = name
-            return found
-    return None
