@@ -11,6 +11,10 @@ from datetime import UTC, datetime
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))}
 
 
+def one_line(text: str) -> str:
+    return text.translate(_CONTROLS)
+
+
 class _Formatter(logging.Formatter):
     def __init__(self, process: str, as_json: bool) -> None:
         super().__init__()
@@ -26,7 +30,7 @@ class _Formatter(logging.Formatter):
                 head | {"message": message} | fields | ({"trace": trace} if trace else {})
             )
         words = [self.formatTime(record, "%H:%M:%S"), record.levelname, f"[{self._process}]"]
-        words.append(message.translate(_CONTROLS))
+        words.append(one_line(message))
         for name, value in fields.items():
             if value not in (None, []):
                 words.append(f"{name}={json.dumps(value, separators=(',', ':'))}")

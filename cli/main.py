@@ -14,6 +14,7 @@ from ..common.errors import StartupError
 from ..protocol.cluster import Role
 from ..protocol.connection import SECRET_VARIABLE
 from .bench import bench
+from .check import check
 from .compat.rewriting import rewritten
 from .compat.translations import Flags
 from .extras import import_extra
@@ -146,6 +147,7 @@ def route(
 app.command()(bench)
 app.command()(simulate)
 app.command()(plan)
+app.command()(check)
 
 
 @app.command(hidden=True)

@@ -1,0 +1,70 @@
+"""The `check` command."""
+
+from importlib.util import find_spec
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.files import ModelFiles, read_json
+from ..checkpoint.opening import open_model
+from ..common.errors import StartupError
+from .flags import ModelFlags
+from .groups import with_flag_groups
+from .logs import one_line
+
+
+@with_flag_groups
+def check(
+    model: Annotated[str, Argument(metavar="MODEL", help="A folder, or a name on the hub.")],
+    *,
+    tensor_parallel_size: Annotated[
+        int, Option("--tensor-parallel-size", "-tp", min=1, max=64, help="Ranks in a node.")
+    ] = 1,
+    source: ModelFlags,
+) -> None:
+    """Say whether a model will be served, and how, without its weights."""
+    if not find_spec("torch"):
+        raise StartupError("check needs torch, which the nodes' image has and the router's lacks")
+    folder = ModelFiles(model, source.revision, source.download_dir).fetch("config.json")
+    read_json(folder / "config.json")  # a model that cannot be found is an error, not an answer
+    try:
+        rows = _engine_rows(open_model(model, source, "config"), tensor_parallel_size)
+        rows |= _text_rows(open_model(model, source, "tokenizer"))
+    except StartupError as reason:
+        _print({"Served": "no", "Because": str(reason)})
+        raise Exit(1) from None
+    _print({"Served": "yes"} | rows)
+
+
+def _engine_rows(checkpoint: Checkpoint, ranks: int) -> dict[str, str]:
+    from ..models.registry import blueprint_of
+
+    blueprint, dtype = blueprint_of(checkpoint), checkpoint.resolve_dtype("auto")
+    blueprint.check_ranks(ranks)
+    reason = blueprint.why_not_tuned
+    return {
+        "Architecture": checkpoint.architecture,
+        "Tier": f"{blueprint.tier} ({reason})" if reason else blueprint.tier,
+        "Context": f"{checkpoint.resolve_max_model_len(None):,} tokens",
+        "KV a token": f"{blueprint.uses.shape.kv_bytes_per_token(dtype):,} bytes in {dtype}",
+    }
+
+
+def _text_rows(checkpoint: Checkpoint) -> dict[str, str]:
+    from ..text.tokenizer import Tokenizer
+
+    trusted = checkpoint.options.trust_remote_code
+    formats = Tokenizer.load(checkpoint.tokenizer_folder, trust_remote_code=trusted).formats
+    if not formats.template:
+        return {"Chat": "no template; completions work, and chats need --chat-template"}
+    doubt = " (a guess: the template's own format is not known)" if formats.is_guess else ""
+    return {
+        "Tool calls": formats.tool_call_parser + doubt,
+        "Reasoning": formats.reasoning_parser or "none",
+    }
+
+
+def _print(rows: dict[str, str]) -> None:
+    for name, value in rows.items():
+        print(f"{name:14}{one_line(value)}")

@@ -1,0 +1,67 @@
+"""`batonkv check`."""
+
+import sys
+
+import pytest
+
+from batonkv.bench.architectures.tiny import save_tiny_checkpoint
+from batonkv.cli.main import main
+from support.families import edited_copy
+
+
+@pytest.fixture
+def check(monkeypatch, capsys):
+    """Gives the exit status, and the printed rows by name. The folder loses its weights first."""
+
+    def run(folder, *flags):
+        for weights in folder.glob("*.safetensors"):
+            weights.unlink()
+        monkeypatch.setattr(sys, "argv", ["batonkv", "check", str(folder), *flags])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        lines = capsys.readouterr().out.splitlines()
+        return ended.value.code or 0, {line[:14].strip(): line[14:] for line in lines}
+
+    return run
+
+
+def test_a_tuned_model_is_described(check, tiny_model, tmp_path):
+    assert check(edited_copy(tiny_model, tmp_path)) == (
+        0,
+        {
+            "Served": "yes",
+            "Architecture": "LlamaForCausalLM",
+            "Tier": "tuned",
+            "Context": "2,048 tokens",
+            "KV a token": "256 bytes in bfloat16",
+            "Tool calls": "hermes",
+            "Reasoning": "none",
+        },
+    )
+
+
+def test_a_general_model_says_why_it_is_not_tuned(check, tmp_path):
+    save_tiny_checkpoint("gpt2", tmp_path)
+    status, rows = check(tmp_path)
+    assert (status, rows["Served"]) == (0, "yes")
+    assert rows["Tier"] == "general (batonkv has no code of its own for GPT2LMHeadModel)"
+    assert "--chat-template" in rows["Chat"]
+    for flags, cause in (["-tp=2"], "no plan for splitting"), (["--model-impl=vllm"], "no code of"):
+        status, rows = check(tmp_path, *flags)
+        assert (status, rows["Served"]) == (1, "no") and cause in rows["Because"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"architectures": ["New\nForCausalLM"]}, "has no architecture New\\x0aForCausalLM"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Own"}}, "--trust-remote-code"),
+    ],
+)
+def test_a_refusal_has_its_reason_on_one_line(check, tiny_model, tmp_path, changes, cause):
+    status, rows = check(edited_copy(tiny_model, tmp_path, **changes))
+    assert (status, list(rows)) == (1, ["Served", "Because"]) and cause in rows["Because"]
+
+
+def test_a_folder_without_a_model_is_an_error_and_no_answer(check, tmp_path):
+    assert check(tmp_path) == (2, {})
