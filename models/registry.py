@@ -25,7 +25,7 @@ TUNED: dict[str, type[Decoder]] = {
 def blueprint_of(checkpoint: Checkpoint, dummy: bool = False) -> Blueprint:
     """Reads no weights. With `dummy`, building reads none either, and makes them up."""
     try:
-        config = _tuned_config(checkpoint)
+        config = tuned_config(checkpoint)
     except ValueError as reason:
         if checkpoint.options.model_impl == "batonkv":
             raise StartupError(f"--model-impl batonkv: {reason}") from None
@@ -40,12 +40,12 @@ def blueprint_of(checkpoint: Checkpoint, dummy: bool = False) -> Blueprint:
     return Blueprint("tuned", KernelUses.of(config), build)
 
 
-def _tuned_config(checkpoint: Checkpoint) -> ModelConfig:
+def tuned_config(checkpoint: Checkpoint) -> ModelConfig:
     """A `ValueError` says why there is none."""
     if isinstance(checkpoint.config, ModelConfig):
         return checkpoint.config
     if reason := checkpoint.config.why_not_tuned:
         raise ValueError(reason)
     if not (lineage := TUNED.get(checkpoint.architecture)):
-        raise ValueError(f"{checkpoint.architecture} is not tuned; tuned: {', '.join(TUNED)}")
+        raise ValueError(f"batonkv has no code of its own for {checkpoint.architecture}")
     return lineage.configure(transformers_config(checkpoint.raw_config))

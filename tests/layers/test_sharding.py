@@ -4,11 +4,12 @@ import asyncio
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from threading import Barrier, current_thread
+from threading import Barrier, Lock, current_thread
 
 import pytest
 import torch
 
+from batonkv.bench.architectures.tiny import save_tiny_checkpoint
 from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.common.errors import ProtocolError, StartupError
 from batonkv.common.sockets import listen
@@ -20,10 +21,12 @@ from batonkv.kernels.cpu.backend import CpuBackend
 from batonkv.kernels.scattered import scattered_batch
 from batonkv.kvtransfer.choice import open_transports
 from batonkv.kvtransfer.ranks import OwnRank, Ranks, RankTransport, memory_by_head
+from batonkv.layers.loader import Target
 from batonkv.layers.sharding import Shard
+from batonkv.models.general.classes import ModelClass
+from batonkv.models.registry import blueprint_of
 from support.families import save_family
 from support.fleet import NIXL_ON_LOOPBACK
-from support.nodes import built_model
 
 CPU = torch.device("cpu")
 
@@ -49,14 +52,13 @@ class Threads:
         tensor.copy_(parts[source])
 
 
-@pytest.mark.parametrize("family", ["llama2", "qwen2", "granite", "gemma3", "mixtral"])
-def test_four_ranks_hold_a_quarter_each_and_compute_the_whole(tmp_path, monkeypatch, family):
-    config = Checkpoint.open(save_family(tmp_path, family)).config
+def assert_four_ranks_compute_the_whole(folder, monkeypatch, most_weights):
+    blueprint = blueprint_of(Checkpoint.open(folder))
     monkeypatch.setattr(collectives, "distributed", Threads(4))
 
     def run(shard):
         current_thread().rank = shard.rank
-        model = built_model(tmp_path, choose_backend("auto", CPU, 1), torch.float32, 64, shard)
+        model = blueprint.build(Target(choose_backend("auto", CPU, 1), torch.float32, 64, shard))
         batch, blocks = scattered_batch([(45, 45), (3, 3)])
         pool = torch.zeros(model.kv_shape(blocks, 16))
         return model, model.logits(model.forward(batch, pool)), pool
@@ -67,10 +69,29 @@ def test_four_ranks_hold_a_quarter_each_and_compute_the_whole(tmp_path, monkeypa
         results = list(threads.map(run, shards))
     for shard, (model, logits, pool) in zip(shards, results, strict=True):
         torch.testing.assert_close(logits, expected, rtol=0, atol=2e-4)
-        own = whole_pool[:, list(shard.heads(config.num_key_value_heads))]
+        own = whole_pool[:, list(shard.heads(whole_pool.shape[1]))]
         torch.testing.assert_close(pool, own, rtol=0, atol=2e-4)
         assert model.weights_digest == whole.weights_digest
-        assert model.weight_bytes < 0.35 * whole.weight_bytes  # replicated KV heads are the rest
+        assert model.weight_bytes < most_weights * whole.weight_bytes
+
+
+@pytest.mark.parametrize("family", ["llama2", "qwen2", "granite", "gemma3", "mixtral"])
+def test_four_ranks_hold_a_quarter_each_and_compute_the_whole(tmp_path, monkeypatch, family):
+    model = save_family(tmp_path, family)
+    assert_four_ranks_compute_the_whole(model, monkeypatch, 0.35)  # with replicated KV heads
+
+
+@pytest.mark.parametrize("model_type", ["olmo2", "phi3", "gpt_neox", "qwen2_moe", "starcoder2"])
+def test_four_ranks_follow_the_plan_of_a_transformers_class(tmp_path, monkeypatch, model_type):
+    load, lock = ModelClass.load, Lock()
+
+    def load_alone(*arguments):
+        with lock:  # transformers patches torch while it loads
+            return load(*arguments)
+
+    monkeypatch.setattr(ModelClass, "load", load_alone)
+    save_tiny_checkpoint(model_type, tmp_path)
+    assert_four_ranks_compute_the_whole(tmp_path, monkeypatch, 0.55)  # with whole embeddings
 
 
 def load_second_rank(model, shard=Shard):

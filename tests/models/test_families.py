@@ -6,6 +6,7 @@ from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from batonkv.checkpoint.adapter import Adapter
 from batonkv.checkpoint.checkpoint import Checkpoint
+from batonkv.models.registry import tuned_config
 from support.adapters import peft_reference, save_adapter
 from support.families import FAMILIES, WINDOW, edited_copy, save_family
 from support.models import ids, reference_model, save_byte_tokenizer
@@ -45,7 +46,7 @@ def test_logits_match_on_the_reference_kernels(model):
 
 def test_the_config_counts_the_matrices_that_transformers_has(model):
     matrices = [p.numel() for p in reference_model(model).parameters() if p.dim() > 1]
-    assert Checkpoint.open(model).config.matrix_parameters() == sum(matrices)
+    assert tuned_config(Checkpoint.open(model)).matrix_parameters() == sum(matrices)
 
 
 def test_experts_keep_their_raw_shares_unless_the_config_says_otherwise(tmp_path):

@@ -42,6 +42,7 @@ FAMILIES = {
     "qwen3": ("qwen3", _QWEN3),
     "granite": ("granite", _GRANITE | {"tie_word_embeddings": True}),
     "gemma3": ("gemma3_text", _GEMMA),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "pad_token_id": 0}),
     "mixtral": ("mixtral", {"sliding_window": WINDOW}),
     "qwen3-moe": ("qwen3_moe", _QWEN3 | _MIXTURE | {"norm_topk_prob": True}),
 }
