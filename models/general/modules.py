@@ -12,6 +12,7 @@ from ...layers.linear import ALL, Part, Project, Projection
 from ...layers.sharding import Shard
 
 projecting = ContextVar[Project]("projecting")  # with the adapters of the step that is running
+_split_copies: Any = torch.split_with_sizes_copy  # torch's stubs say that it returns None
 
 
 class Product:
@@ -44,7 +45,7 @@ class Siblings:
 
     def product(self, index: int, x: Tensor) -> Tensor:
         if index not in self._waiting or self._waiting[index][0] is not x:
-            each = torch.split_with_sizes_copy(self._stacked(x), self._widths, -1)
+            each = _split_copies(self._stacked(x), self._widths, -1)
             self._waiting = {i: (x, out) for i, out in enumerate(each)}
         return self._waiting.pop(index)[1]
 
