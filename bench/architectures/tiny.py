@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, TokenizersBackend
 
 VOCAB = 259
@@ -102,6 +102,9 @@ def save_tiny_checkpoint(model_type: str, folder: Path) -> None:
         spread = 0.1 if weight.ndim < 2 else weight.shape[-1] ** -0.5
         weight.data += spread * torch.randn_like(weight)
     network.save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCAB)}, unk_token="w0"))
+    # Byte-level, since some classes rebuild their tokenizer as that from its vocabulary.
+    pieces = ["<a>", "<b>", "<c>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    words = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges=[]))
+    words.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     words.decoder = decoders.ByteLevel()
     TokenizersBackend(tokenizer_object=words).save_pretrained(folder)
