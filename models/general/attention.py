@@ -40,7 +40,7 @@ def cache_shape(survey: Survey, intermediate_size: int) -> ModelShape:
 
 
 class PagedStep:
-    """The attention of one step. The class has rotated its queries and keys already."""
+    """The attention of one step, layer after layer."""
 
     current = ContextVar["PagedStep"]("paged step")
 
@@ -57,9 +57,12 @@ class PagedStep:
         self._dim, self._kv_heads = shape.head_dim, shape.num_key_value_heads
         self._no_turn = no_turn
         self._at_start = replace(batch, positions=torch.zeros_like(batch.positions))
+        rows = torch.arange(len(batch.positions), dtype=torch.int32, device=ops.device)
+        self._by_row = replace(batch, positions=rows)
+        self._turns: tuple[Tensor | None, Tensor] = None, no_turn  # a class's cosines, as our table
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """From [1, head, token, dim] to [1, token, head, dim]."""
+        """From [1, head, token, dim], rotated already, to [1, token, head, dim]."""
         (call, kv), ops, tokens = next(self._layers), self._ops, query.shape[2]
         heads = [
             self._own(query, call.heads, call.heads),
@@ -73,6 +76,15 @@ class PagedStep:
             out = self._shard.join(out, call.heads * self._dim)
         out = out.view(1, tokens, -1, self._dim)
         return out if call.value_dim == self._dim else out[..., : call.value_dim].contiguous()
+
+    def rotate_and_attend(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """On this rank's rows, with the angles that the class has found for each token."""
+        if self._turns[0] is not cos:
+            halves = [each[0, :, : self._dim // 2] for each in (cos, sin)]
+            self._turns = cos, torch.cat(halves, dim=1).float()
+        (call, kv), ops = next(self._layers), self._ops
+        queries = ops.rotate_and_store(qkv, self._turns[1], kv, self._by_row)
+        return ops.attention(queries, kv, self._batch, call.scale, call.window, call.softcap)
 
     def _own(self, x: Tensor, of_model: int, of_cache: int) -> Tensor:
         """This rank's heads, as [1, token, head, dim] in the cache's sizes."""

@@ -87,7 +87,7 @@ def _build(
         digest = "dummy" if dummy else digest_of(source.checkpoint.folder)
         network = made_up(source, target.dtype) if dummy else source.load(target.dtype)
         expected = None if dummy else trial.plain(network)
-        swap = Swap(network, survey, target)
+        swap = Swap(network, survey, shape, target)
         model = GeneralModel(network, survey, shape, target)
         model.projections = _adaptable(swap.projections, survey)
         model.weights_digest, model.weight_bytes = digest, swap.weight_bytes

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from copy import copy
-from typing import Any, get_args
+from types import SimpleNamespace
+from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +11,12 @@ from torch import Tensor, nn
 from ...checkpoint.config import ExpertsConfig
 from ...kernels.backend import Activation
 from ...kernels.reference import ReferenceBackend
-from .classes import linear_weight
-from .survey import Survey
+from .attention import PAGED, PagedStep
+from .classes import attend_with, linear_weight
+from .survey import AttentionCall, Survey
 
 GATED_MLP = "gate_proj", "up_proj", "down_proj"
+ATTENTION = "q_proj", "k_proj", "v_proj", "o_proj"
 _PLAIN = ReferenceBackend(torch.device("cpu"))
 
 
@@ -33,15 +36,64 @@ def as_rms_norm(module: nn.Module) -> tuple[Tensor, float] | None:
 
 
 def as_gated_mlp(module: nn.Module) -> Activation | None:
-    holders = {name.partition(".")[0] for name, _ in module.named_parameters()}
-    if holders != set(GATED_MLP) or any(
-        linear_weight(module.get_submodule(name)) is None for name in GATED_MLP
-    ):
+    if not _holds_only(module, GATED_MLP):
         return None
     bare = copy(module)  # whose products only pick a half of the row, or pass it on
     products = (lambda x: x.chunk(2, -1)[0]), (lambda x: x.chunk(2, -1)[1]), (lambda x: x)
     vars(bare).update(zip(GATED_MLP, products, strict=True))
     return _activation_of(lambda rows: bare(rows[None])[0])
+
+
+def is_rotary_attention(module: nn.Module, call: AttentionCall, survey: Survey) -> bool:
+    """Whether it only projects, turns each head's halves by the angles it is given, and attends."""
+    keywords = survey.keywords.get(call.module, {})
+    if not _holds_only(module, ATTENTION) or not _has_paired_angles(keywords, call.key_dim):
+        return False
+    tokens, generator = keywords["position_embeddings"][0].shape[1], torch.Generator()
+    counts = call.heads, call.kv_heads, call.kv_heads, call.heads
+    q, k, v, out = (  # large enough to show a clamp
+        torch.rand(1, tokens, count, call.key_dim, generator=generator).sub(0.5).mul(200)
+        for count in counts
+    )
+    angles = torch.rand(1, tokens, call.key_dim // 2, generator=generator).repeat(1, 1, 2)
+    cos, sin, seen = angles.cos(), angles.sin(), list[Tensor]()
+
+    def attend(*heads: Tensor) -> Tensor:
+        seen.extend(each.transpose(1, 2) for each in heads)
+        return out.clone()
+
+    def turned(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return x * cos[:, :, None] + torch.cat([-second, first], -1) * sin[:, :, None]
+
+    bare, x = copy(module), torch.ones(1, tokens, survey.hidden_size)
+    products = [lambda given, y=y: y.flatten(2) * given.mean() for y in (q, k, v)]
+    vars(bare).update(zip(ATTENTION, [*products, lambda given: given], strict=True))
+    far = torch.arange(survey.length - tokens, survey.length)[None]
+    changed = {"hidden_states": x, "position_embeddings": (cos, sin), "position_ids": far}
+    attend_with(module, PAGED)
+    PagedStep.current.set(cast(PagedStep, SimpleNamespace(attend=attend)))
+    try:
+        result, _ = bare(**keywords | changed)
+    except Exception:  # it is called in some other way, so it stays the class's
+        return False
+    ours = turned(q), turned(k), v, out.flatten(2)
+    return len(seen) == 3 and all(map(_alike, [*seen, result], ours))
+
+
+def _has_paired_angles(keywords: dict[str, Any], dim: int) -> bool:
+    """Cosines and sines as [1, token, dim], alike in both halves."""
+    tables = keywords.get("position_embeddings")
+    if not isinstance(tables, tuple) or len(tables) != 2:
+        return False
+    return all(each.shape[::2] == (1, dim) and torch.equal(*each.chunk(2, -1)) for each in tables)
+
+
+def _holds_only(module: nn.Module, matrices: tuple[str, ...]) -> bool:
+    holders = {name.partition(".")[0] for name, _ in module.named_parameters()}
+    return holders == set(matrices) and all(
+        linear_weight(module.get_submodule(name)) is not None for name in matrices
+    )
 
 
 def as_experts(module: Any, survey: Survey, path: str) -> tuple[ExpertsConfig, Activation] | None:

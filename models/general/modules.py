@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ...kernels.backend import Activation, Backend, Experts
 from ...layers.linear import ALL, Part, Project, Projection
 from ...layers.sharding import Shard
+from .attention import PagedStep
 
 projecting = ContextVar[Project]("projecting")  # with the adapters of the step that is running
 _split_copies: Any = torch.split_with_sizes_copy  # torch's stubs say that it returns None
@@ -81,6 +82,19 @@ class GatedMlp(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gated = self._ops.gated_activation(self._gate_up.of_rows(_rows(x)), self._activation)
         return self._down.of_rows(gated).view(*x.shape[:-1], -1)
+
+
+class RotaryAttention(nn.Module):
+    def __init__(self, qkv: Product, out: Product) -> None:
+        super().__init__()
+        self._qkv, self._out = qkv, out
+
+    def forward(
+        self, hidden_states: Tensor, *, position_embeddings: tuple[Tensor, Tensor], **_: Any
+    ) -> tuple[Tensor, None]:
+        qkv = self._qkv.of_rows(_rows(hidden_states))
+        attended = PagedStep.current.get().rotate_and_attend(qkv, *position_embeddings)
+        return self._out.of_rows(attended)[None], None
 
 
 class Mixture(nn.Module):

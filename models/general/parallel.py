@@ -29,6 +29,11 @@ class Split:
             rows = self._rows(name, outputs)
         return Part(renamed(name), outputs, inputs, rows, columns)
 
+    def keeps_heads_apart(self, projections: list[str]) -> bool:
+        """Whether each rank's queries, keys and values are its own heads', up to their sum."""
+        styles = list(map(self._style, projections))
+        return self._shard.size == 1 or styles == ["colwise", "colwise", "colwise", "rowwise"]
+
     def gathers(self, name: str) -> bool:
         return self._style(name) in _GATHERED
 

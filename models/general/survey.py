@@ -42,6 +42,7 @@ class Survey:
     # Of modules that are called once, with one tensor. Those that read the same have one number.
     sole_input: dict[str, int] = field(default_factory=dict)
     takes_each_token: set[str] = field(default_factory=set)  # their rows are a step's, in order
+    keywords: dict[str, dict[str, Any]] = field(default_factory=dict)  # of those that rotate
     experts_per_token: dict[str, int] = field(default_factory=dict)
     trunk: str = ""  # the part that turns tokens into hidden states
     trunk_output: Any = None  # the type of what that returns
@@ -72,6 +73,8 @@ def survey_of(network: Any, length: int) -> Survey:
 
     def entered(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         given[names[module]] += [*arguments, *keywords]
+        if "position_embeddings" in keywords and len(arguments) <= 1:
+            survey.keywords[names[module]] = keywords
         if is_experts(module) and len(arguments) == 3:  # rows, their experts, and the shares
             survey.experts_per_token[names[module]] = arguments[1].shape[-1]
         if isinstance(module, PreTrainedModel) and not survey.trunk:

@@ -8,20 +8,27 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ...checkpoint.config import ExpertsConfig
+from ...checkpoint.config import ExpertsConfig, ModelShape
 from ...kernels.backend import Activation, Experts
 from ...layers.linear import ALL, Projection
 from ...layers.loader import Target
 from .classes import linear_weight
-from .likeness import GATED_MLP, as_experts, as_gated_mlp, as_rms_norm
-from .modules import GatedMlp, Linear, Mixture, Product, RmsNorm, Siblings
+from .likeness import (
+    ATTENTION,
+    GATED_MLP,
+    as_experts,
+    as_gated_mlp,
+    as_rms_norm,
+    is_rotary_attention,
+)
+from .modules import GatedMlp, Linear, Mixture, Product, RmsNorm, RotaryAttention, Siblings
 from .parallel import Split
 from .survey import Survey
 
 
 class Swap:
-    def __init__(self, network: Any, survey: Survey, target: Target) -> None:
-        self._target, self._survey = target, survey
+    def __init__(self, network: Any, survey: Survey, shape: ModelShape, target: Target) -> None:
+        self._target, self._survey, self._shape = target, survey, shape
         self._split = Split(network, survey, target.shard)
         ops = target.backend
         one = ops.pack(torch.ones(1, 1, dtype=target.dtype))
@@ -48,6 +55,10 @@ class Swap:
         ops = self._target.backend
         if experts := as_experts(module, self._survey, path):
             return self._mixture(module, *experts)
+        if self._attends_as_we_do(module, path):
+            *qkv, out = ATTENTION
+            products = (self._product(module, f"{path}.", names) for names in (qkv, [out]))
+            return RotaryAttention(*products)
         if path not in self._survey.sole_input:
             return None
         if norm := as_rms_norm(module):
@@ -57,6 +68,16 @@ class Swap:
             gate_up = self._product(module, f"{path}.", halves)
             return GatedMlp(ops, gate_up, activation, self._product(module, f"{path}.", [down]))
         return None
+
+    def _attends_as_we_do(self, module: nn.Module, path: str) -> bool:
+        call = next((call for call in self._survey.attention if call.module == path), None)
+        cached = self._shape.num_key_value_heads, self._shape.head_dim, self._shape.head_dim
+        return (
+            call is not None
+            and (call.kv_heads, call.key_dim, call.value_dim) == cached
+            and self._split.keeps_heads_apart([f"{path}.{name}" for name in ATTENTION])
+            and is_rotary_attention(module, call, self._survey)
+        )
 
     def _uses_any_of(self, path: str) -> bool:
         return any(f"{name}.".startswith(f"{path}.") for name in self._survey.used)

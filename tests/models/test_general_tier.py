@@ -12,6 +12,7 @@ from batonkv.bench.architectures.tiny import save_tiny_checkpoint, tiny_config
 from batonkv.bench.architectures.trial import try_checkpoint
 from batonkv.checkpoint.reading import ConfigOptions
 from batonkv.models.general import modules
+from support.families import edited_copy
 from support.models import ids, save_byte_tokenizer
 from support.nodes import assert_same_logits, generate, scored_request, small_engine, with_nodes
 
@@ -91,8 +92,26 @@ def test_a_family_forced_onto_it_runs_on_our_kernels_and_shares_no_kv(tiny_model
 
     model = general.runner._model
     kinds = {type(module) for module in model._network.modules()}
-    assert kinds >= {modules.RmsNorm, modules.GatedMlp} and torch.nn.Linear not in kinds
+    assert kinds >= {modules.RmsNorm, modules.GatedMlp, modules.RotaryAttention}
+    assert torch.nn.Linear not in kinds
     assert sorted(len(each.parts) for each in model.projections) == [1] * 5 + [2, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys", "is_ours"),
+    [
+        ("olmo", {}, True),
+        ("olmo", {"clip_qkv": 0.5}, False),
+        ("helium", {}, False),  # it turns neighbours, not halves
+        ("ministral3", {}, False),  # it scales the queries of far positions
+    ],
+)
+def test_attention_becomes_ours_only_if_it_does_no_more(saved, tmp_path, model_type, keys, is_ours):
+    folder = edited_copy(saved(model_type), tmp_path / "model", **keys)
+    engine = small_engine(folder)
+    kinds = {type(module) for module in engine.runner._model._network.modules()}
+    assert (modules.RotaryAttention in kinds) == is_ours
+    assert_same_logits(folder, PROMPT, generate(engine, scored_request(PROMPT)), eager_logprobs)
 
 
 def test_pickled_shards_load(saved, tmp_path):
