@@ -29,8 +29,8 @@ def class_sizes(checkpoint: Checkpoint) -> ModelSizes:
             held += matrix.numel()  # a tied head too, since a node packs a copy of it
             if path in survey.experts_per_token:
                 per_token += matrix[0].numel() * survey.experts_per_token[path]
-            elif path in survey.first_inputs and path != survey.head:
-                uses = 0 if isinstance(module, nn.Embedding) else sum(survey.rows_per_token(path))
+            elif path in survey.used and path != survey.head:
+                uses = 0 if isinstance(module, nn.Embedding) else survey.rows_per_token[path]
                 per_token += matrix.numel() * uses
     windows = tuple(call.window for call in survey.attention)
     return ModelSizes(shape, held, round(per_token), windows, blueprint.can_split)
@@ -40,7 +40,7 @@ def _kept_modules(network: nn.Module, survey: Survey) -> Iterator[tuple[str, nn.
     """All but the towers for images or sound, which a node drops."""
     towers: tuple[str, ...] = ()
     for path, module in network.named_modules():
-        is_used = any(f"{name}.".startswith(f"{path}.") for name in survey.first_inputs)
+        is_used = any(f"{name}.".startswith(f"{path}.") for name in survey.used)
         if path and isinstance(module, PreTrainedModel) and not is_used:
             towers += (f"{path}.",)
         if not f"{path}.".startswith(towers):

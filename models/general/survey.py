@@ -41,6 +41,7 @@ class Survey:
     used: set[str] = field(default_factory=set)
     # Of modules that are called once, with one tensor. Those that read the same have one number.
     sole_input: dict[str, int] = field(default_factory=dict)
+    rows_per_token: dict[str, float] = field(default_factory=dict)  # over all of a module's calls
     takes_each_token: set[str] = field(default_factory=set)  # their rows are a step's, in order
     keywords: dict[str, dict[str, Any]] = field(default_factory=dict)  # of those that rotate
     experts_per_token: dict[str, int] = field(default_factory=dict)
@@ -101,8 +102,9 @@ def survey_of(network: Any, length: int) -> Survey:
     for name, inputs in given.items():
         if len(inputs) == 1 and isinstance(inputs[0], Tensor):
             survey.sole_input[name] = id(inputs[0])
-        rows = {x.shape[:-1].numel() for x in inputs if isinstance(x, Tensor)}
-        if rows == {_TOKENS} and ".experts." not in name:  # an expert has them only by chance
+        rows = [x.shape[:-1].numel() for x in inputs if isinstance(x, Tensor)]
+        survey.rows_per_token[name] = sum(rows) / _TOKENS
+        if set(rows) == {_TOKENS} and ".experts." not in name:  # an expert has them only by chance
             survey.takes_each_token.add(name)
     return survey
 
