@@ -13,6 +13,7 @@ from ..router.settings import Disaggregation
 
 API_KEY_VARIABLE = "BATONKV_API_KEY"
 REDIS_URL_VARIABLE = "BATONKV_REDIS_URL"
+RESPONSE_STORE_VARIABLE = "BATONKV_RESPONSE_STORE"
 IDLE_TIMEOUT_VARIABLE = "VLLM_HTTP_TIMEOUT_KEEP_ALIVE"
 IDLE_TIMEOUT_S = 75  # past common proxies', so that they are the ones to close
 
@@ -250,6 +251,18 @@ class RouterFlags:
     otlp_traces_endpoint: Annotated[
         str | None, Option(help="Send OpenTelemetry traces to this collector, by gRPC or HTTP.")
     ] = None
+    response_store: Annotated[
+        str | None,
+        Option(
+            envvar=RESPONSE_STORE_VARIABLE,
+            callback=_trimmed,
+            metavar="URL",
+            help="Store responses in this Redis, which must not evict.",
+        ),
+    ] = None
+    response_expiry: Annotated[
+        int, Option(min=1, max=10**9, help="Seconds for which a response is stored.")
+    ] = 86400
     idle_timeout: Annotated[
         int,
         Option(

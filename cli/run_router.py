@@ -49,6 +49,9 @@ def run_router(
 
             redis = RedisIndex(process.redis_url)
 
+        if router.response_store:
+            _check_response_store(router.response_store, process.redis_url)
+
         export = None
         if router.otlp_traces_endpoint:
             import_extra("opentelemetry.exporter.otlp.proto.grpc", "--otlp-traces-endpoint", "otel")
@@ -102,12 +105,18 @@ def run_router(
             metrics = TenantMetrics(names[0], registry, tenants, waiting)
             tenancy = Tenancy(tenants, _budgets(process.redis_url), metrics)
         tracer = export.tracer if export else None
-        app = create_app(api, checkpoint, tokenizer, fleet, registry, tenancy, tracer)
+        store = None
+        if url := router.response_store:
+            from ..router.stored.responses import StoreSettings
+
+            store = StoreSettings(url, router.response_expiry, names[0], settings.tokenizer_digest)
+        app = create_app(api, checkpoint, tokenizer, fleet, registry, tenancy, tracer, store)
         settle_memory()
 
         upkeep = [asyncio.create_task(fleet.nodes.run(discovery))]
         upkeep += [asyncio.create_task(tenancy.run())] if tenancy else []
         upkeep += [asyncio.create_task(fleet.rebalance())] if router.rebalance else []
+        upkeep += [asyncio.create_task(app.state.stored.background.run())] if store else []
         front: Any = app
         if router.as_vllm:
             from .compat.one_server import WithNodeMetrics, until
@@ -119,12 +128,25 @@ def run_router(
         await first_of(http, *upkeep, stopping)
         fleet.leaving = server.should_exit = True
         await first_of(http, *upkeep)
+        if store:
+            await app.state.stored.background.hand_over()
         if tenancy:
             await tenancy.settle()
         if export:
             await export.finish()
 
     run_process("router", process, main)
+
+
+def _check_response_store(url: str, index_url: str | None) -> None:
+    import_extra("redis", "--response-store")
+    from ..cluster.redis_client import Client
+
+    where = Client(url, "stored responses", "--response-store").where
+    if index_url and where == Client(index_url, "the index").where:
+        raise StartupError(
+            "--response-store needs a Redis of its own: that of --redis-url is meant to evict"
+        )
 
 
 def _budgets(redis_url: str | None) -> Budgets:

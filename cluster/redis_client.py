@@ -28,32 +28,32 @@ T = TypeVar("T")
 class Client:
     """A connection that logs each outage once, and never the password."""
 
-    def __init__(self, url: str, purpose: str) -> None:
+    def __init__(self, url: str, purpose: str, flag: str = "--redis-url") -> None:
         try:
             parts = urlsplit(url)
             if "@" in parts.path + parts.query + parts.fragment:
                 raise ValueError("the password would be taken for the address")
-            self._where = f"{parts.hostname or parts.path} port {parts.port or 6379}"
+            self.where = f"{parts.hostname or parts.path} port {parts.port or 6379}"
             self.redis = Redis.from_url(
                 url, socket_timeout=5, socket_connect_timeout=2, retry=Retry(NoBackoff(), 1)
             )
             self.redis.connection_pool.make_connection()  # opens nothing, but checks the options
         except (ValueError, TypeError, RedisError):  # its text may quote the password
             raise StartupError(
-                "--redis-url must look like redis://[:password@]host[:port][/db], or rediss://…; "
+                f"{flag} must look like redis://[:password@]host[:port][/db], or rediss://…; "
                 "percent-encode any of / ? # @ in the password"
             ) from None
         self.up, self._purpose = True, purpose
 
     def worked(self) -> None:
         if not self.up:
-            log.info("Redis at %s is back, for %s", self._where, self._purpose)
+            log.info("Redis at %s is back, for %s", self.where, self._purpose)
         self.up = True
 
     async def failed(self, error: Exception) -> None:
         if self.up:
             message = "Redis at %s failed, going on without it for %s: %r"
-            log.warning(message, self._where, self._purpose, error)
+            log.warning(message, self.where, self._purpose, error)
         self.up = False
         # After a failover, only a new connection reaches the new primary.
         with suppress(*FAILURES):
@@ -63,9 +63,11 @@ class Client:
 class HurriedClient(Client):
     """For calls that a request waits for."""
 
-    def __init__(self, url: str, purpose: str) -> None:
-        super().__init__(url, purpose)
-        self._retry_at = 0.0
+    def __init__(
+        self, url: str, purpose: str, flag: str = "--redis-url", timeout_s: float = _CALL_TIMEOUT_S
+    ) -> None:
+        super().__init__(url, purpose, flag)
+        self._retry_at, self._timeout_s = 0.0, timeout_s
         self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     async def attempt(self, call: Callable[[], Awaitable[T]]) -> T | None:
@@ -76,7 +78,7 @@ class HurriedClient(Client):
                     return None
                 self._retry_at = time.monotonic() + _REST_S  # one request finds out, not all
             try:
-                async with asyncio.timeout(_CALL_TIMEOUT_S):
+                async with asyncio.timeout(self._timeout_s):
                     answer = await call()
             except FAILURES as error:
                 self._retry_at = time.monotonic() + _REST_S

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
@@ -25,6 +25,7 @@ from .api.exchange import Exchange
 from .api.gate import Gate, request_counter, route_path
 from .api.hosted import HostedTools
 from .api.openai import openai_error
+from .api.responses.reply import ResponsesReply
 from .api.schema import describe_endpoints
 from .api.upload import MAX_BODY_BYTES, read_body
 from .api.workers import Workers
@@ -34,6 +35,8 @@ from .tenancy.tenant import OPERATOR
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
+
+    from .stored.responses import StoredResponses, StoreSettings
 
 ENDPOINTS = [
     *chat.ENDPOINTS,
@@ -79,12 +82,20 @@ def create_app(
     registry: CollectorRegistry,
     tenancy: Tenancy | None = None,
     tracer: "Tracer | None" = None,
+    store: "StoreSettings | None" = None,
 ) -> FastAPI:
+    """With a `store`, the caller runs `app.state.stored.background`."""
     app = FastAPI(title="batonkv", redoc_url=None, root_path=_root_path(settings.root_path))
     builder = RequestBuilder.of_model(checkpoint, tokenizer)
     if settings.seed is not None:
         builder = replace(builder, seeds=random.Random(settings.seed))
-    front = _Front(settings, builder, fleet, tenancy)
+    stored = None
+    if store:
+        from .stored.responses import StoredResponses
+
+        stored = app.state.stored = StoredResponses(store, fleet, builder, tenancy, registry)
+        stored.add_routes(app)
+    front = _Front(settings, builder, fleet, tenancy, stored)
     for endpoint in ENDPOINTS:
         app.post(endpoint.path, summary=endpoint.summary)(front.handler(endpoint))
     describe_endpoints(app, ENDPOINTS, needs_key=bool(settings.api_keys or tenancy))
@@ -108,7 +119,7 @@ def create_app(
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["*"],
         )
@@ -119,27 +130,38 @@ class _Front:
     """Takes a posted body to its reply."""
 
     def __init__(
-        self, settings: ApiSettings, builder: RequestBuilder, fleet: Fleet, tenancy: Tenancy | None
+        self,
+        settings: ApiSettings,
+        builder: RequestBuilder,
+        fleet: Fleet,
+        tenancy: Tenancy | None,
+        stored: "StoredResponses | None",
     ) -> None:
         self._settings = settings
         self._builder = builder
         self._fleet = fleet
         self._tenancy = tenancy
+        self._stored = stored
         self._hosted_tools = HostedTools()
         self._workers = Workers(_LARGEST_BODIES_QUEUED * settings.max_body_bytes)
 
     def handler(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
-            reply = await self._prepare(endpoint, request)
+            reply, data = await self._prepare(endpoint, request)
             if isinstance(reply, Response):
                 return reply
             if self._tenancy:
                 bill, headers = request.scope["bill"], request.scope["reply_headers"]
                 await self._tenancy.prepay(bill, reply.usage.prompt_tokens, headers)
+            caller = _caller(request)
+            if self._stored and isinstance(reply, ResponsesReply):
+                answer = await self._stored.take(request, reply, bytes(data), caller)
+                if answer:
+                    return answer
             return Exchange(
                 reply,
                 self._fleet,
-                _caller(request),
+                caller,
                 _error_shape(endpoint.path),
                 self._settings.keep_alive_seconds,
                 self._settings.node_headers,
@@ -147,12 +169,15 @@ class _Front:
 
         return handle
 
-    async def _prepare(self, endpoint: Endpoint, request: Request) -> Reply | Response:
-        def prepare() -> Reply | Response:
-            body = parse_body(data, endpoint.body)
+    async def _prepare(
+        self, endpoint: Endpoint, request: Request
+    ) -> tuple[Reply | Response, bytes | bytearray]:
+        def prepare(body: Any = None, history: bytes | None = None) -> Reply | Response:
+            body = body or parse_body(data, endpoint.body)
             model = request.scope["model"] = _served_name(body.model, list(models))
             builder = replace(self._builder, context_tokens=context_tokens, adapter=models[model])
-            context = Context(builder, model, request.scope["request_id"], self._hosted_tools)
+            request_id = request.scope["request_id"]
+            context = Context(builder, model, request_id, self._hosted_tools, history)
             answer = endpoint.prepare(body, context)
             return answer if isinstance(answer, Reply) else json_response(answer)
 
@@ -161,8 +186,15 @@ class _Front:
             data = await read_body(request, *limits, place.hold)
             context_tokens = self._fleet.context_tokens
             models = _models(self._settings, self._fleet, request)
-            bill = request.scope["bill"]
-            return await place.run(prepare, bill.tenant.name if bill else "")
+            tenant = bill.tenant.name if (bill := request.scope["bill"]) else ""
+            if not (self._stored and endpoint.body is responses.ResponsesRequest):
+                return await place.run(prepare, tenant), data
+            # No thread waits for the store.
+            body = await place.run(partial(parse_body, data, responses.ResponsesRequest), tenant)
+            room = self._settings.max_body_bytes - len(data)
+            history = await self._stored.history(request, body.previous_response_id, room)
+            place.hold(len(data) + len(history))
+            return await place.run(partial(prepare, body, history), tenant), data
 
 
 def _caller(request: Request) -> Caller:

@@ -1,6 +1,6 @@
 """What the public API needs from the fleet behind it."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -67,8 +67,11 @@ class Fleet(Protocol):
     def adapters(self) -> dict[str, str]:
         """The digest of each LoRA adapter, by its name."""
 
-    async def start(self, request: Request, caller: Caller) -> Run:
-        """Place a request and send it, or raise `RequestError`. Output ends with the context."""
+    async def start(self, request: Request, caller: Caller, produced: Sequence[int] = ()) -> Run:
+        """Place a request and send it, or raise `RequestError`. Output ends with the context.
+
+        A request with one choice goes on after the tokens that an earlier run has `produced`.
+        """
 
     def describe(self) -> dict[str, Any]:
         """The body of `/cluster`."""

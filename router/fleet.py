@@ -1,6 +1,7 @@
 """The fleet behind the API: its members, the prefix index, and the placing of requests."""
 
 import asyncio
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -71,9 +72,11 @@ class LiveFleet:
             self._heard_of |= view.info.adapters
         return self._heard_of | self.settings.adapters
 
-    async def start(self, request: Request, caller: Caller) -> LiveRun:
-        if (room := self.context_tokens - len(request.prompt)) < 1:
-            raise prompt_too_long(len(request.prompt), self.context_tokens)
+    async def start(
+        self, request: Request, caller: Caller, produced: Sequence[int] = ()
+    ) -> LiveRun:
+        if (room := self.context_tokens - len(request.prompt)) <= len(produced):
+            raise prompt_too_long(len(request.prompt) + len(produced), self.context_tokens)
         if request.sampling.max_tokens > room:
             request = replace(request, sampling=replace(request.sampling, max_tokens=room))
         for field in request.features if self.nodes.links else ():
@@ -81,7 +84,7 @@ class LiveFleet:
                 raise RequestError(f"{field}: every node is of a release without it", param=field)
         if caller.bill:
             request = caller.bill.tenant.confine(request)
-        run = LiveRun(self, request, caller)
+        run = LiveRun(self, request, caller, produced)
         try:
             await run.begin()
         except BaseException:

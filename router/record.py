@@ -15,7 +15,10 @@ log = logging.getLogger(__name__)
 
 
 class RequestRecord:
-    def __init__(self, metrics: RouterMetrics, caller: Caller, request: Request) -> None:
+    def __init__(
+        self, metrics: RouterMetrics, caller: Caller, request: Request, resumed: bool = False
+    ) -> None:
+        self._resumed = resumed  # an earlier run has counted its prompt and its first token
         self._metrics, self._caller, self._prompt_tokens = metrics, caller, len(request.prompt)
         self._trace = caller.trace(request) if caller.trace else None
         self._started_at = self._placed_at = time.monotonic()
@@ -28,7 +31,7 @@ class RequestRecord:
 
     def placed(self, placement: Placement) -> None:
         self._placed_at = time.monotonic()
-        if self._caller.bill and not self._placements:
+        if self._caller.bill and not (self._placements or self._resumed):
             self._caller.bill.prompt_sent(self._prompt_tokens)
         self._metrics.placements[placement.reason].inc()
         computing = placement.prefill or placement.decode
@@ -95,6 +98,8 @@ class RequestRecord:
 
     def _first_token(self, output: Output, now: float) -> None:
         self._first_at = now
+        if self._resumed:
+            return
         self._metrics.first_token.observe(now - self._started_at)
         if timings := output.timings:
             self._cached_tokens = timings.cached_tokens

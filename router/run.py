@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
@@ -69,16 +69,21 @@ class _Attempt:
 
 
 class LiveRun:
-    def __init__(self, fleet: Placer, request: Request, caller: Caller) -> None:
+    def __init__(
+        self, fleet: Placer, request: Request, caller: Caller, produced: Sequence[int] = ()
+    ) -> None:
         self.decode_node = ""
         self.prefill_node: str | None = None
         self.cached_tokens = 0
         self._fleet, self._request = fleet, request
         self._progress = Progress(request.sampling.n)
         self._ticket = Ticket(request, self._progress, party=id(caller))
+        if produced:
+            self._progress.accept([Token(0, at, token) for at, token in enumerate(produced)])
+            self._ticket.under_way = True
         if bill := caller.bill:
             self._ticket.tenant, self._ticket.weight = bill.tenant.name, bill.tenant.weight
-        self._record = RequestRecord(fleet.metrics, caller, request)
+        self._record = RequestRecord(fleet.metrics, caller, request, bool(produced))
         self._attempt: _Attempt | None = None
         self._placing: asyncio.Task[None] | None = None
         self._unread: list[Token] = []

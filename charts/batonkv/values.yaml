@@ -56,6 +56,13 @@ tenants:
   existingSecret: ""
   key: tenants.yaml
 
+# A Secret with the URL of a persistent Redis of your own, for stored and background responses
+# (docs/stored-responses.md). The chart's Redis will not do: it evicts, and has no disk.
+responseStore:
+  existingSecret: ""
+  key: redis-url
+  expirySeconds: 86400
+
 # Secrets of the type kubernetes.io/tls (docs/tls.md). Pods follow their renewals with no restart.
 # With this one, routers serve HTTPS.
 tls:

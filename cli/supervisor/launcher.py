@@ -20,6 +20,7 @@ from ..flags import (
     API_KEY_VARIABLE,
     IDLE_TIMEOUT_VARIABLE,
     REDIS_URL_VARIABLE,
+    RESPONSE_STORE_VARIABLE,
     EngineFlags,
     ModelFlags,
     NodeFlags,
@@ -59,7 +60,11 @@ def launch(
     same_files = pinned(source, checkpoint)
 
     # Secrets travel in the environment, which other users cannot list as they can arguments.
-    private = {API_KEY_VARIABLE: router.api_key, REDIS_URL_VARIABLE: process.redis_url}
+    private = {
+        API_KEY_VARIABLE: router.api_key,
+        REDIS_URL_VARIABLE: process.redis_url,
+        RESPONSE_STORE_VARIABLE: router.response_store,
+    }
     environment = os.environ | {name: value for name, value in private.items() if value}
     environment[SECRET_VARIABLE] = os.environ.get(SECRET_VARIABLE) or secrets.token_hex(32)
     environment.pop(IDLE_TIMEOUT_VARIABLE, None)  # a flag at its default is not passed on
@@ -74,7 +79,8 @@ def launch(
         arguments = [role, *as_arguments(same_files, shared, placed, node), "--", model]
         quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} if index else {}  # they share one download
         nodes.append(Child(role, arguments, environment | quiet, listen(_LOOPBACK, 0)))
-    flags = as_arguments(same_files, shared, replace(router, api_key=None, startup_wait=1e9))
+    public = replace(router, api_key=None, response_store=None, startup_wait=1e9)
+    flags = as_arguments(same_files, shared, public)
     arguments = ["router", *flags, *(f"--node={_url(child)}" for child in nodes), "--", model]
     # The router logs a request as it ends, which is before the sample chat has ended its line.
     chat_log = LogRelay() if sample_chat else None

@@ -89,9 +89,13 @@ class BlockReply(Reply):
         return events
 
     def whole(self, deltas: list[Delta]) -> Iterator[bytes]:
-        for delta in deltas:
-            list(self._take(delta))
+        self.take_all(deltas)
         yield encode(self._body())
+
+    def take_all(self, deltas: list[Delta]) -> None:
+        """A second call does nothing."""
+        for delta in () if self.last.finish else deltas:
+            list(self._take(delta))
 
     def _take(self, delta: Delta) -> Iterator[tuple[Block, bool, str]]:
         """Add to the blocks. Yields each that grows, whether it is new, and its new text."""

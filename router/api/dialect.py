@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar, cast
@@ -42,6 +42,7 @@ class Context:
     model: str
     request_id: str
     hosted_tools: HostedTools = field(default_factory=HostedTools)
+    history: bytes | None = None  # with a response store: the JSON items before the body's input
 
 
 class Reply(ABC):
@@ -49,6 +50,9 @@ class Reply(ABC):
 
     Choices are numbered through all the jobs in turn.
     """
+
+    # Awaited between the last token and the reply's end, with the deltas that `whole` will get.
+    before_end: Callable[[list[Delta]], Awaitable[None]] | None = None
 
     def __init__(self, jobs: list[Job], stream: bool) -> None:
         self.jobs = jobs

@@ -22,7 +22,7 @@ _TOKENS_A_TURN = 128
 _BYTES_A_TURN = 256 << 10
 _MAX_KEPT_BYTES = 1 << 30  # of a reply that is not streamed
 _TOKEN_BYTES, _SCORE_BYTES = 400, 100  # roughly what each takes in memory
-_STREAM_HEADERS = {
+STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx holds the stream back
@@ -57,12 +57,14 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        await _race(self._answer(scope, receive), _hang_up(receive))
+        await race(self._answer(scope, receive), hang_up(receive))
 
     async def _answer(self, scope: Scope, receive: Receive) -> None:
         reply = self._reply
         try:
             await self._generate()
+            if reply.before_end:
+                await reply.before_end(self._deltas)
             if reply.stream:
                 await self._write(reply.closing(), last=True)
                 return
@@ -88,7 +90,7 @@ class Exchange(Response):
             for index in range(min(len(self._reply.jobs), _RUNS_AT_ONCE)):
                 await self._start(index)
             if self._reply.stream:
-                await _race(self._read_all(), self._keep_alive())
+                await race(self._read_all(), self._keep_alive())
             else:
                 await self._read_all()
         finally:
@@ -205,7 +207,7 @@ class Exchange(Response):
         async with self._opening:  # each run writes from a task of its own
             if self._stream_open:
                 return
-            await self._send_headers(_STREAM_HEADERS)
+            await self._send_headers(STREAM_HEADERS)
             opening = self._reply.opening()
             await self._send({"type": "http.response.body", "body": opening, "more_body": True})
             self._stream_open = True
@@ -223,12 +225,12 @@ class Exchange(Response):
         return {f"x-batonkv-{role}-node": url for role, url in nodes.items() if url}
 
 
-async def _hang_up(receive: Receive) -> None:
+async def hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
-async def _race(*work: Coroutine[Any, Any, None]) -> None:
+async def race(*work: Coroutine[Any, Any, None]) -> None:
     """Run until one ends, then cancel the others and wait for them to clean up."""
     tasks = [asyncio.create_task(each) for each in work]
     try:

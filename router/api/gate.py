@@ -95,6 +95,8 @@ class Gate:
         """A label from a fixed set, whatever the client wrote."""
         if path.startswith("/v1/models/"):
             return "/v1/models"
+        if path.startswith("/v1/responses/"):
+            path = "/v1/responses/{response_id}" + "/cancel" * path.endswith("/cancel")
         return path if path in self._routes else "other"
 
 

@@ -8,7 +8,7 @@ from ...common.errors import RequestError
 from .bill import Bill
 from .file import TenantFile
 from .metrics import TenantMetrics
-from .tenant import Tenant
+from .tenant import OPERATOR, Tenant
 
 _UPKEEP_S = 1.0
 
@@ -20,6 +20,13 @@ class Tenancy:
     def open_bill(self, keys: list[bytes]) -> Bill | None:
         tenant = self._file.owner(keys)
         return Bill(tenant, self._metrics.account(tenant.name)) if tenant else None
+
+    def reopen_bill(self, name: str, prepaid: int) -> Bill:
+        """For a request whose prompt was paid for on another router."""
+        for tenant in (OPERATOR, *self._file.tenants):
+            if tenant.name == name:
+                return Bill(tenant, self._metrics.account(name), prepaid)
+        raise RequestError(f"{name} is no longer a tenant", status=403)
 
     def close_bill(self, bill: Bill, status: int) -> None:
         bill.close()

@@ -88,6 +88,17 @@ def test_routers_send_traces_only_where_they_are_told_to():
         assert flags_of(pod_of(objects, "router"))["otlp_traces_endpoint"] == endpoint
 
 
+def test_only_routers_get_the_response_store_and_only_from_its_secret():
+    def store_of(objects, component):
+        env = {each["name"]: each for each in pod_of(objects, component)["containers"][0]["env"]}
+        return env.get("BATONKV_RESPONSE_STORE", {}).get("valueFrom")
+
+    objects = render(BASIC | {"responseStore": {"existingSecret": "db", "expirySeconds": 2592000}})
+    assert store_of(objects, "router") == {"secretKeyRef": {"name": "db", "key": "redis-url"}}
+    assert flags_of(pod_of(objects, "router"))["response_expiry"] == 2592000
+    assert not store_of(objects, "decode") and not store_of(render(BASIC), "router")
+
+
 def test_with_tenants_alone_the_notes_and_the_test_pod_expect_no_api_key(plane):
     values = BASIC | INGRESS | {"tenants": {"existingSecret": "teams"}}
     notes = plane.helm(plane.namespace(), "install", "x", CHART, "--dry-run=server", values=values)

@@ -20,6 +20,7 @@ from support.k8s.kubelet import TOLERATION, Kubelet
 from support.k8s.prometheus import prometheus
 from support.k8s.release import API_KEY, Release
 from support.models import assert_greedy, ids, save_tiny_model
+from support.redis import RedisServer
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -51,6 +52,7 @@ def chart_values(hub):
         "modelCache": {"create": True, "size": "1Gi"},
         "apiKey": {"existingSecret": "keys"},
         "tenants": {"existingSecret": "keys", "key": "teams"},
+        "responseStore": {"existingSecret": "keys"},
         "disaggregate": "always",
         "router": pods | {"replicas": 1, "extraArgs": patience},
         "nodes": pods,
@@ -88,6 +90,8 @@ def installed(plane, hub, tmp_path_factory):
     }
     plane.api.create("persistentvolumes", api.namespace, spec=volume)
     with ExitStack() as stack:
+        store = stack.enter_context(RedisServer()).start()
+        api.patch("secrets/keys", stringData={"redis-url": f"{store.url}\n"})
         kubelet = Kubelet(plane, api, tmp_path_factory.mktemp("pods")).start(gpus=3)
         stack.callback(kubelet.close)
         release = Release(plane, api, kubelet, chart_values(hub))
@@ -295,13 +299,14 @@ def test_dashboards_and_alerts_show_a_fleet_that_is_short_of_kv(release, tmp_pat
             (trigger,) = objects["ScaledObject", f"llm-batonkv-{role}"]["spec"]["triggers"]
             assert len(server.query(trigger["metadata"]["query"], time=now)) == 1
         (group,) = server.get("rules")["groups"]
-        assert [rule["health"] for rule in group["rules"]] == ["ok"] * 7
+        assert [rule["health"] for rule in group["rules"]] == ["ok"] * 8
         (failing,) = (rule for rule in group["rules"] if rule["name"] == "BatonkvTransfersFailing")
         assert decoders <= server.values(failing["query"].replace("> 0.05", ">= 0"), "pod").keys()
         query = {rule["name"]: rule["query"] for rule in group["rules"]}
         waiting = query["BatonkvRequestsWaiting"].replace("min_", "max_").replace("1m", "1h")
         assert server.values(waiting, "pod").keys() == {p.name for p in release.pods("router")}
         assert server.query(query["BatonkvTenantsFileBroken"].replace("== 0", "== 1"))
+        assert server.query(query["BatonkvResponseStoreFailing"].replace("> 0", ">= 0"))
         writing = query["BatonkvRedisFailing"].replace("== 0", "== 1")
         assert server.values(writing, "release") == {"llm": len(nodes)}
 

@@ -24,15 +24,16 @@ class ScriptedRun:
     prefill_node = None
     cached_tokens = 0
 
-    def __init__(self, request, caller, script):
+    def __init__(self, request, caller, script, produced=()):
         self.request, self.caller, self.script = request, caller, script
+        self.produced = list(produced)
         self.stopped = set()
         self.closed = threading.Event()
 
     async def __aiter__(self):
         sampling = self.request.sampling
-        position = 0
-        for step in self.script:
+        position = len(self.produced)
+        for step in self.script[position:]:
             if isinstance(step, Exception):
                 raise step
             if isinstance(step, float):
@@ -59,14 +60,16 @@ class ScriptedApi:
 
     ready = True
 
-    def __init__(self, folder, *, chat_template=None, context_tokens=2048, **settings):
+    def __init__(self, folder, *, chat_template=None, context_tokens=2048, store=None, **settings):
         self.tokenizer = Tokenizer.load(folder, chat_template)
         self.context_tokens, self.adapters = context_tokens, {}
         self.runs, self._reply_to = [], None
         self.say("Hi")
         settings = ApiSettings((MODEL_NAME,), **settings)
         checkpoint = Checkpoint.open(folder)
-        self.app = create_app(settings, checkpoint, self.tokenizer, self, CollectorRegistry())
+        self.app = create_app(
+            settings, checkpoint, self.tokenizer, self, CollectorRegistry(), store=store
+        )
 
     def say(self, *script):
         """Each part is text, a token id, seconds to pause (a float), or an error to raise."""
@@ -78,10 +81,10 @@ class ScriptedApi:
         """From now on, the text of each reply is `reply_to(prompt)`."""
         self._reply_to = reply_to
 
-    async def start(self, request, caller):
+    async def start(self, request, caller, produced=()):
         if self._reply_to:
             self.say(self._reply_to(self.tokenizer.decode(request.prompt)))
-        self.runs.append(ScriptedRun(request, caller, self._script))
+        self.runs.append(ScriptedRun(request, caller, self._script, produced))
         return self.runs[-1]
 
     def describe(self):
@@ -99,7 +102,9 @@ class ScriptedApi:
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = uvicorn.Config(self.app, log_config=None, timeout_graceful_shutdown=1)
         server = uvicorn.Server(config)
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread = threading.Thread(
+            target=asyncio.run, args=[self._serve(server, listener)], daemon=True
+        )
         thread.start()
         while not server.started and thread.is_alive():
             time.sleep(0.005)
@@ -109,6 +114,14 @@ class ScriptedApi:
         finally:
             server.should_exit = True
             thread.join()
+
+    async def _serve(self, server, listener):
+        stored = getattr(self.app.state, "stored", None)
+        sweeping = stored and asyncio.create_task(stored.background.run())
+        await server.serve([listener])
+        if stored:
+            sweeping.cancel()
+            await stored.background.hand_over()
 
 
 def stream_events(response):

@@ -109,6 +109,10 @@ topologySpreadConstraints:
 {{- if and (eq .component "router") $key.existingSecret -}}
 {{- $env = concat $env (include "batonkv.secretEnv" (list "BATONKV_API_KEY" $key.existingSecret $key.key) | fromYamlArray) -}}
 {{- end -}}
+{{- $store := .root.Values.responseStore | default dict -}}
+{{- if and (eq .component "router") $store.existingSecret -}}
+{{- $env = concat $env (include "batonkv.secretEnv" (list "BATONKV_RESPONSE_STORE" $store.existingSecret ($store.key | default "redis-url")) | fromYamlArray) -}}
+{{- end -}}
 {{- $replaced := dict -}}
 {{- range .own.extraEnv }}{{ $_ := set $replaced .name true }}{{ end -}}
 {{- $kept := list -}}

@@ -56,6 +56,14 @@ spec:
           annotations:
             summary: {{ "{{ $value }} pods cannot write to Redis." | quote }}
             runbook_url: {{ print $alerts.runbookUrl "#failing-redis" | quote }}
+        - alert: BatonkvResponseStoreFailing
+          expr: |
+            rate(batonkv_response_store_errors_total{ {{- $series }}}[5m]) > 0
+          for: {{ $alerts.for }}
+          labels: { severity: warning }
+          annotations:
+            summary: {{ "{{ $labels.pod }} cannot store responses." | quote }}
+            runbook_url: {{ print $alerts.runbookUrl "#failing-response-store" | quote }}
         - alert: BatonkvTenantsFileBroken
           expr: |
             batonkv_tenants_file_ok{ {{- $series }}} == 0

@@ -57,6 +57,9 @@ spec:
             - --ssl-certfile=/etc/batonkv/tls/tls.crt
             - --ssl-keyfile=/etc/batonkv/tls/tls.key
             {{- end }}
+            {{- if and (.Values.responseStore).existingSecret (.Values.responseStore).expirySeconds }}
+            - --response-expiry={{ int .Values.responseStore.expirySeconds }}
+            {{- end }}
             {{- with .Values.monitoring.tracesEndpoint }}
             - {{ include "batonkv.literal" (print "--otlp-traces-endpoint=" .) }}
             {{- end }}

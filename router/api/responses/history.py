@@ -18,7 +18,7 @@ class OutputPart(Part, omit_defaults=True):
     stderr: str | None = None
 
 
-class InputItem(Struct):
+class InputItem(Struct, omit_defaults=True):
     """The fields of every type of item, since new types keep coming."""
 
     type: str = "message"
@@ -36,11 +36,11 @@ class InputItem(Struct):
     operation: Any = None
 
 
-def messages_of(items: list[InputItem], toolbox: Toolbox) -> list[Message]:
-    """Tools that the items load are added to the `toolbox`."""
+def messages_of(items: list[InputItem], toolbox: Toolbox, stored: int = 0) -> list[Message]:
+    """Tools that the items load are added to the `toolbox`. The first `stored` were not sent."""
     messages: list[Message] = []
     for index, item in enumerate(items):
-        param = f"input[{index}]"
+        param = f"input[{index - stored}]" if index >= stored else "previous_response_id"
         if item.type == "message" and item.role != "assistant":
             if item.role is None or item.content is None:
                 raise bad_field(f"{param}.{'content' if item.role else 'role'}", "required")
@@ -58,7 +58,7 @@ def messages_of(items: list[InputItem], toolbox: Toolbox) -> list[Message]:
         elif item.type == "additional_tools":
             toolbox.add(item.tools or [], f"{param}.tools")
         elif item.type == "item_reference":
-            raise bad_field(f"{param}.type", "nothing is stored; send the item itself")
+            raise bad_field(f"{param}.type", "not supported; send the item itself")
         else:
             details = [item.name, item.action, item.operation, item.arguments, item.output]
             record = record_of(item.type, list(filter(None, details)))

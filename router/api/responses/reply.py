@@ -1,7 +1,7 @@
 """The Responses API's output items and events."""
 
 import itertools
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -9,13 +9,14 @@ from msgspec import Struct
 from ....common.errors import RequestError
 from ....text.chat import JsonObject
 from ....text.request_builder import Job
+from ....text.tool_calls import short_id
 from ..blocks import Block, BlockReply, parsed_arguments
 from ..custom_tools import CustomInput
-from ..dialect import named_event
+from ..dialect import encode, named_event
 from ..openai import openai_error
 from .tools import Origin, ResponsesTool, ToolChoice
 
-Status = Literal["in_progress", "completed", "incomplete", "failed"]
+Status = Literal["in_progress", "completed", "incomplete", "failed", "cancelled"]
 
 
 class OutputText(Struct, tag_field="type", tag="output_text"):
@@ -97,21 +98,26 @@ class ModelResponse(Struct, kw_only=True):
     tool_choice: str | ToolChoice
     parallel_tool_calls: bool
     store: bool = False
+    background: bool = False
+    previous_response_id: str | None = None
+    metadata: Any = None
 
 
 _TEXT_STEMS = {"reasoning": "reasoning_text", "text": "output_text"}
 
 
 class ResponsesReply(BlockReply):
+    earlier = input = b"[]"  # if it is to be stored: its history and its own items, as JSON
+
     def __init__(
         self, job: Job, stream: bool, begun: ModelResponse, tools: dict[str, Origin]
     ) -> None:
         super().__init__(job, stream)
-        self._begun, self._tools = begun, tools
+        self.begun, self._tools = begun, tools
         self._numbers = itertools.count()
         self._custom_input = CustomInput()  # of the block that is growing
-        stages = ("created", "in_progress") if stream else ()
-        self._opening = b"".join(self._event(stage, response=self._begun) for stage in stages)
+        stages = ("created", "in_progress") if stream or begun.background else ()
+        self._opening = b"".join(self._event(stage, response=self.begun) for stage in stages)
 
     def opening(self) -> bytes:
         return self._opening
@@ -121,12 +127,18 @@ class ResponsesReply(BlockReply):
         return self._event(response.status, response=response)
 
     def failure(self, error: RequestError) -> bytes:
-        described = openai_error(error)["error"]
-        response = self._body()
-        response.status = "failed"
-        response.error = {"code": "server_error", "message": described["message"]}
-        # The official client raises on an event with an "error" field, and on no other.
-        return self._event("failed", response=response, error=described)
+        return failure_event(next(self._numbers), with_error(self._body(), error), error)
+
+    def result(self) -> ModelResponse:
+        return self._body()
+
+    def history_with(self, response: ModelResponse) -> bytes:
+        """What a response that follows this one begins with."""
+        lists = self.earlier, self.input, encode(response.output)
+        return b"[%b]" % b",".join(filter(None, (items[1:-1] for items in lists)))
+
+    def number_from(self, number: int) -> None:
+        self._numbers = itertools.count(number)
 
     def _block_started(self, block: Block) -> bytes:
         item = self._item(block, begun=True)
@@ -175,14 +187,15 @@ class ResponsesReply(BlockReply):
         )
 
     def _item_id(self, block: Block) -> str:
-        return f"item_{self._begun.id.removeprefix('resp_')}_{block.index}"
+        return f"item_{self.begun.id.removeprefix('resp_')}_{block.index}"
 
     def _item(self, block: Block, begun: bool = False) -> OutputItem:
         cut = block is self.blocks[-1] and self.last.finish in ("length", None)
         status: Status = "in_progress" if begun else "incomplete" if cut else "completed"
         item_id, text = self._item_id(block), "" if begun else block.text
         if block.kind == "call":
-            return _call_item(item_id, status, block.call_id, self._tools[block.name], text)
+            call_id = short_id(item_id.encode())  # the same on a router that takes it over
+            return _call_item(item_id, status, call_id, self._tools[block.name], text)
         if block.kind == "text":
             return MessageItem(item_id, status, [] if begun else [OutputText(text)])
         return ReasoningItem(item_id, status, [] if begun else [ReasoningText(text)])
@@ -190,7 +203,7 @@ class ResponsesReply(BlockReply):
     def _body(self) -> ModelResponse:
         usage, cut = self.usage, self.last.finish == "length"
         return msgspec.structs.replace(
-            self._begun,
+            self.begun,
             status="incomplete" if cut else "completed",
             incomplete_details={"reason": "max_output_tokens"} if cut else None,
             output=[self._item(block) for block in self.blocks],
@@ -202,6 +215,17 @@ class ResponsesReply(BlockReply):
                 usage.prompt_tokens + usage.output_tokens,
             ),
         )
+
+
+def with_error(response: ModelResponse, error: RequestError) -> ModelResponse:
+    described = {"code": "server_error", "message": openai_error(error)["error"]["message"]}
+    return msgspec.structs.replace(response, status="failed", error=described)
+
+
+def failure_event(number: int, response: ModelResponse, error: RequestError) -> bytes:
+    event = {"type": "response.failed", "sequence_number": number, "response": response}
+    # The official client raises on an event with an "error" field, and on no other.
+    return named_event(event | openai_error(error))
 
 
 def _call_item(item_id: str, status: Status, call_id: str, tool: Origin, text: str) -> OutputItem:

@@ -1,0 +1,1 @@
+"""Stored responses. Only a router with `--response-store` imports this folder."""

@@ -1,0 +1,160 @@
+"""What a store adds to the Responses API."""
+
+import asyncio
+import re
+from dataclasses import dataclass
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from ...cluster.response_store import ResponseStore
+from ...common.errors import RequestError
+from ...text.chat import JsonObject
+from ...text.checked import bad_field
+from ...text.reader import Delta
+from ...text.request_builder import RequestBuilder
+from ..api.dialect import encode, json_response
+from ..api.responses import NO_HISTORY
+from ..api.responses.reply import ResponsesReply
+from ..contract import Caller, Fleet
+from ..tenancy.tenancy import Tenancy
+from ..tenancy.tenant import OPERATOR
+from .background import Background
+from .following import Following
+from .work import ending_of
+
+_ID = re.compile(r"resp_[0-9a-f]{32}")
+
+
+@dataclass(frozen=True)
+class StoreSettings:
+    url: str
+    expiry_s: int
+    model_name: str
+    tokenizer_digest: str
+    keep_alive_s: float = 5.0
+
+
+class StoredResponses:
+    def __init__(
+        self,
+        settings: StoreSettings,
+        fleet: Fleet,
+        builder: RequestBuilder,
+        tenancy: Tenancy | None,
+        registry: CollectorRegistry,
+    ) -> None:
+        name, self._keep_alive_s = settings.model_name, settings.keep_alive_s
+
+        def counter(metric: str, meaning: str) -> Counter:
+            return Counter(metric, meaning, ["model_name"], registry=registry).labels(name)
+
+        errors = counter("batonkv_response_store_errors", "Calls to the store that failed.")
+        takeovers = counter("batonkv_background_takeovers", "Background responses taken over.")
+        fleet_name = f"{settings.tokenizer_digest}:{name}"
+        self.store = ResponseStore(settings.url, settings.expiry_s, fleet_name, errors)
+        self.background = Background(self.store, fleet, builder, tenancy, takeovers)
+        Gauge(
+            "batonkv_background_responses", "Unfinished here.", ["model_name"], registry=registry
+        ).labels(name).set_function(lambda: len(self.background.running))
+
+    async def history(self, request: Request, previous_id: str | None, room: int) -> bytes:
+        """The items that lead up to a request's input, in at most `room` bytes."""
+        if previous_id is None:
+            return NO_HISTORY
+        param, status, history = "previous_response_id", None, None
+        if _ID.fullmatch(previous_id):
+            status, history = await self.store.read(
+                _tenant(request), previous_id, "status", "history"
+            )
+        if not status:
+            message = f"{param}: {_missing(previous_id).message}"
+            raise RequestError(message, param=param, code="previous_response_not_found")
+        if status not in (b"completed", b"incomplete") or not history:
+            raise bad_field(param, f"that response's status is {status.decode()}")
+        if len(history) > room:
+            message = f"{param}: with its history, the request is larger than a body may be"
+            raise RequestError(message, param=param, status=413)
+        return history
+
+    async def take(
+        self, request: Request, reply: ResponsesReply, body: bytes, caller: Caller
+    ) -> Response | None:
+        """Answers for a background response. Any other is stored just before its reply ends."""
+        tenant, begun = _tenant(request), reply.begun
+
+        async def save(deltas: list[Delta]) -> None:
+            await asyncio.to_thread(reply.take_all, deltas)
+            try:
+                await self.store.save(tenant, begun.id, ending_of(reply))
+            except RequestError:  # most clients store only by default, and want the reply
+                begun.store = False
+
+        if not begun.background:
+            reply.before_end = save if begun.store else None
+            return None
+        await self.background.begin(tenant, reply, body, caller)
+        if reply.stream:
+            return Following(self.store, tenant, begun.id, 0, self._keep_alive_s)
+        return json_response(begun)
+
+    def add_routes(self, app: FastAPI) -> None:
+        app.get("/v1/responses/{response_id}")(self.retrieve)
+        app.post("/v1/responses/{response_id}/cancel")(self.cancel)
+        app.delete("/v1/responses/{response_id}")(self.delete)
+
+    async def retrieve(
+        self,
+        response_id: str,
+        request: Request,
+        stream: str = "false",
+        starting_after: str | None = None,
+    ) -> Response:
+        """A stored response, or with `stream=true` a background response's events."""
+        if stream.lower() not in ("true", "false"):
+            raise bad_field("stream", "must be true or false")
+        if starting_after is not None and not re.fullmatch(r"-1|[0-9]{1,15}", starting_after):
+            raise bad_field("starting_after", "must be the sequence_number of an event")
+        response = await self._response(request, response_id)
+        if stream.lower() == "false":
+            return Response(response, media_type="application/json")
+        if not msgspec.json.decode(response, type=JsonObject).get("background"):
+            raise bad_field("stream", "only a background response can be streamed again")
+        first = int(starting_after or -1) + 1
+        return Following(self.store, _tenant(request), response_id, first, self._keep_alive_s)
+
+    async def cancel(self, response_id: str, request: Request) -> Response:
+        """Stop a background response. One that has ended is returned as it is."""
+        fields = msgspec.json.decode(await self._response(request, response_id), type=JsonObject)
+        if not fields.get("background"):
+            raise RequestError("only a background response can be cancelled")
+        cancelled = encode(fields | {"status": "cancelled"})
+        if not (response := await self.store.cancel(_tenant(request), response_id, cancelled)):
+            raise _missing(response_id)
+        return Response(response, media_type="application/json")
+
+    async def delete(self, response_id: str, request: Request) -> Response:
+        """Forget a response, and stop it if it is running."""
+        if not (
+            _ID.fullmatch(response_id) and await self.store.delete(_tenant(request), response_id)
+        ):
+            raise _missing(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
+
+    async def _response(self, request: Request, response_id: str) -> bytes:
+        if _ID.fullmatch(response_id):
+            (response,) = await self.store.read(_tenant(request), response_id, "response")
+            if response:
+                return response
+        raise _missing(response_id)
+
+
+def _tenant(request: Request) -> str:
+    bill = request.scope["bill"]
+    return (bill.tenant if bill else OPERATOR).name
+
+
+def _missing(response_id: str) -> RequestError:
+    message = f"no response {response_id[:100]!r} is stored for this key; it may have expired"
+    return RequestError(message, code="response_not_found", status=404)
