@@ -12,9 +12,9 @@ RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /source
 FROM ${BASE} AS requirements
 COPY pyproject.toml constraints.txt docker/requirements.py /requirements/
 WORKDIR /requirements
-RUN python requirements.py redis kubernetes otel --without torch > router.txt \
-    && python requirements.py redis otel > cpu.txt \
-    && python requirements.py redis nixl otel > gpu.txt
+RUN python requirements.py redis kubernetes otel buckets --without torch > router.txt \
+    && python requirements.py redis otel buckets > cpu.txt \
+    && python requirements.py redis nixl otel buckets > gpu.txt
 
 FROM ${BASE} AS runtime
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1

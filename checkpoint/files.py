@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the Hugging Face hub."""
+"""Finding a model's files, in a folder, in a bucket or on the Hugging Face hub."""
 
 import glob
 import json
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import StartupError
+from .bucket import SCHEMES, BucketFolder
 from .hub import HubRepo
 
 _TOKENIZER_FILES = [
@@ -30,13 +31,17 @@ _WEIGHT_FILES = [
 
 
 class ModelFiles:
-    """A folder, or a name on the hub. Each method downloads one part and returns the folder."""
+    """A folder, a bucket or a hub name. Each method downloads one part and returns the folder."""
 
     def __init__(
         self, name: str, revision: str | None = None, download_dir: str | None = None
     ) -> None:
         # pathlib would raise for a user or a folder out of reach.
-        self._folder, self._repo = os.path.expanduser(name), None
+        self._folder = os.path.expanduser(name)
+        self._repo: HubRepo | BucketFolder | None = None
+        if name.startswith(SCHEMES):
+            self._repo = BucketFolder(name, revision, download_dir)
+            return
         if os.path.isdir(self._folder):
             return
         if os.path.exists(self._folder) or name.startswith(("/", ".", "~")):

@@ -61,7 +61,7 @@ def open_model(
 
 def pinned(settings: ModelSettings, checkpoint: Checkpoint) -> ModelSettings:
     """Settings by which another process opens the same files, even if a branch has moved."""
-    commit = checkpoint.folder.name  # of a hub's snapshot; a plain folder has no use for it
+    commit = checkpoint.folder.name  # of a snapshot; a plain folder has no use for it
     return replace(settings, revision=commit, tokenizer=str(checkpoint.tokenizer_folder))
 
 

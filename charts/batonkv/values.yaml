@@ -1,5 +1,6 @@
 model:
-  # Required. A name on the Hugging Face hub, or a folder in the pod, such as /models/my-model.
+  # Required. A name on the Hugging Face hub, an s3:// or gs:// folder, or a folder in the pod,
+  # such as /models/my-model.
   name: ""
   # Pin a commit. A cache that holds a branch is never refreshed.
   revision: ""

@@ -16,7 +16,11 @@ PACKAGES = {  # by the program that each brings
     "kube-apiserver": "kubernetes-server >=1.30",
     "prometheus": "prometheus >=2.34",
 }
-REAL_PACKAGES = {"npm": "nodejs >=20", "traefik": "traefik >=3"}  # only with --real
+REAL_PACKAGES = {  # only with --real
+    "npm": "nodejs >=20",
+    "traefik": "traefik >=3",
+    "weed": "seaweedfs >=4.18",
+}
 
 
 def unavailable(reason):
