@@ -12,6 +12,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..common.errors import RequestError, StartupError
@@ -85,7 +86,8 @@ def create_app(
     store: "StoreSettings | None" = None,
 ) -> FastAPI:
     """With a `store`, the caller runs `app.state.stored.background`."""
-    app = FastAPI(title="batonkv", redoc_url=None, root_path=_root_path(settings.root_path))
+    app = FastAPI(title="batonkv", redoc_url=None)
+    app.state.root_path = _root_path(settings.root_path)
     builder = RequestBuilder.of_model(checkpoint, tokenizer)
     if settings.seed is not None:
         builder = replace(builder, seeds=random.Random(settings.seed))
@@ -123,7 +125,14 @@ def create_app(
             allow_headers=["*"],
             expose_headers=["*"],
         )
+    if app.state.root_path:  # outermost, since the others go by the route
+        app.add_middleware(_under, root_path=app.state.root_path)
     return app
+
+
+def _under(app: ASGIApp, root_path: str) -> ASGIApp:
+    """uvicorn's own setting would put the prefix on a path that has it already."""
+    return lambda scope, receive, send: app({**scope, "root_path": root_path}, receive, send)
 
 
 class _Front:

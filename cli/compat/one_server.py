@@ -29,7 +29,7 @@ class WithNodeMetrics:
         self._http = httpx.AsyncClient(trust_env=False, timeout=_SCRAPE_TIMEOUT_S)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_scrape = scope["path"] in ("/metrics", f"{self._app.root_path}/metrics")
+        is_scrape = scope["path"] in ("/metrics", f"{self._app.state.root_path}/metrics")
         answer = await self._metrics() if is_scrape else self._app
         await answer(scope, receive, send)
 

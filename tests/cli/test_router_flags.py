@@ -56,6 +56,12 @@ def test_any_of_the_keys_opens_the_api_with_and_without_the_root_path(front, roo
     assert http.get(f"{front.url}{root}/health", headers={"connection": "close"}).is_success
 
 
+def test_the_root_path_reaches_the_docs_page_and_draws_no_warning(front):
+    headers = {"x-api-key": KEYS[0], "connection": "close"}
+    assert "/llm/openapi.json" in http.get(f"{front.url}/llm/docs", headers=headers).text
+    assert "deprecat" not in front.log().lower()
+
+
 @pytest.mark.parametrize(("own", "text"), [({}, "hello|Hi"), ({"greeting": "yo"}, "yo|Hi")])
 def test_a_requests_template_variables_win_over_the_defaults(front, own, text):
     messages = [{"role": "user", "content": "Hi"}]
