@@ -99,7 +99,9 @@ def test_a_client_that_stops_reading_delays_no_one_and_keeps_no_block(split_flee
     router, _, decode = split_fleet
     ended = partial(router.metric, "batonkv_http_requests_total", route=TEXT, status="200")
     router.complete("a")
-    before, ended_before = decode.metric("vllm:generation_tokens_total"), ended()
+    ended_before = ended()
+    pauses = partial(router.metric, "batonkv_resumes_total", cause="paused")
+    pauses_before = pauses()
     fields = {"prompt": ids(8), "n": 64, "max_tokens": 300, "logprobs": 20, "ignore_eos": True}
     body = json.dumps(fields | {"stream": True}).encode()
     with socket.socket() as connection:
@@ -107,7 +109,7 @@ def test_a_client_that_stops_reading_delays_no_one_and_keeps_no_block(split_flee
         connection.connect(("127.0.0.1", router.port))
         connection.sendall(b"POST %b HTTP/1.0\r\n" % TEXT.encode())
         connection.sendall(b"content-length: %d\r\n\r\n%b" % (len(body), body))
-        eventually(lambda: decode.metric("vllm:generation_tokens_total") >= before + 64 * 300, 300)
+        eventually(lambda: pauses() > pauses_before, 300)
         with router.stream(ids(8), 20) as other:
             assert len(other.read().tokens[0]) == 20
         eventually(lambda: decode.active_blocks() == 0)

@@ -74,7 +74,7 @@ def test_a_manifests_command_probes_cache_and_scrapes_work(tiny_model, tmp_path)
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("python3 -m vllm.entrypoints.openai.api_server --model /nowhere", "folder /nowhere"),
+        ("python3 -m vllm.entrypoints.openai.api_server --model /nowhere", "/nowhere does not"),
         ("vllm bench serve", "only `vllm serve`"),
     ],
 )
