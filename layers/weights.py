@@ -10,6 +10,7 @@ from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from ..checkpoint.files import weight_files
@@ -56,6 +57,9 @@ class _Safetensors:
             tensor: Tensor = shard.get_tensor(name)
         return tensor
 
+    def read_all(self) -> dict[str, Tensor]:
+        return load_file(self.path)
+
 
 class _Pickled:
     """It holds a tied tensor under each of its names, where safetensors keeps only the first."""
@@ -82,6 +86,9 @@ class _Pickled:
         tensor: Tensor = self._tensors[name]
         return tensor.detach()
 
+    def read_all(self) -> dict[str, Tensor]:
+        return {name: self.read(name) for name in self._tensors}
+
 
 _File = _Safetensors | _Pickled
 
@@ -94,6 +101,24 @@ def _open_files(place: Path) -> Iterator[_File]:
 def stored_names(folder: Path) -> list[str]:
     """As the files spell them. A tied tensor has only its first name."""
     return sorted(name for file in _open_files(folder) for name in file.names)
+
+
+def stored_tensors(folder: Path) -> dict[str, Tensor]:
+    """All of them, mapped rather than read, and named as the files spell them."""
+    tensors: dict[str, Tensor] = {}
+    for file in _open_files(folder):
+        for name, tensor in file.read_all().items():
+            if name.endswith(("weight", "_proj")):  # masks and tables are often whole numbers
+                _refuse_quantised(file, name, tensor)
+            tensors[name] = tensor
+    return tensors
+
+
+def _refuse_quantised(file: _File, name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise StartupError(
+            f"{file.path}: tensor {name} is {tensor.dtype}; quantised weights are not supported"
+        )
 
 
 def digest_of(folder: Path) -> str:
@@ -137,10 +162,7 @@ class StoredWeights:
                 f"{file.path}: tensor {name} has shape {list(tensor.shape)}, "
                 f"but the config means {list(shape)}"
             )
-        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-            raise StartupError(
-                f"{file.path}: tensor {name} is {tensor.dtype}; quantised weights are not supported"
-            )
+        _refuse_quantised(file, name, tensor)
         self._digests.append((renamed(name), _sampled_digest(tensor)))
         return tensor
 

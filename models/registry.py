@@ -48,4 +48,7 @@ def tuned_config(checkpoint: Checkpoint) -> ModelConfig:
         raise ValueError(reason)
     if not (lineage := TUNED.get(checkpoint.architecture)):
         raise ValueError(f"batonkv has no code of its own for {checkpoint.architecture}")
-    return lineage.configure(transformers_config(checkpoint.raw_config))
+    config = transformers_config(checkpoint.raw_config)
+    if not getattr(config, "is_causal", True):  # every class in transformers heeds it
+        raise ValueError("is_causal=false is not tuned")
+    return lineage.configure(config)

@@ -21,6 +21,8 @@ class SmolLm3(Decoder):
     def configure(cls, config: Any) -> ModelConfig:
         if set(config.layer_types) != {"full_attention"}:
             raise ValueError("SmolLM3 is tuned only without windows")
+        if len(config.no_rope_layers) < config.num_hidden_layers:
+            raise ValueError("no_rope_layers must have an entry for each layer")
         llama = llama_part(config.to_dict(), SmolLm3Config)
         return replace(llama, rotates=tuple(map(bool, config.no_rope_layers)))
 

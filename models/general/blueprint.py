@@ -28,7 +28,7 @@ from .classes import ModelClass, UnservableError
 from .hollow import hollow, made_up
 from .likeness import as_experts
 from .model import GeneralModel
-from .proof import Trial, long_past, row_errors
+from .proof import Trial, long_past, row_errors, typical_error
 from .survey import Survey, survey_of
 from .swap import Swap
 
@@ -93,11 +93,11 @@ def _build(
         model.weights_digest, model.weight_bytes = digest, swap.weight_bytes
         model.head_name = renamed(survey.head)
         if expected is not None:
-            error, allowed = row_errors(trial.paged(model), expected).median(), _TOLERANCE
-            if error > allowed[target.dtype]:
+            error = typical_error(row_errors(trial.paged(model), expected))
+            if error > (allowed := _TOLERANCE[target.dtype]):
                 raise UnservableError(
                     f"in {target.dtype} its logits are off by {error:.2g} from its plain forward, "
-                    f"where {allowed[target.dtype]} is allowed; a wider --dtype may pass"
+                    f"where {allowed} is allowed; a wider --dtype may pass"
                 )
             log.info("proved on the general tier: logits are within %.2g of transformers'", error)
     return model

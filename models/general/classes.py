@@ -1,7 +1,8 @@
 """A checkpoint's transformers class: finding it, loading it, and telling it how to attend."""
 
+import inspect
 import logging
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,13 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.general import decoded, own_class
+from ...layers.weights import stored_tensors
 
 log = logging.getLogger(__name__)
 
 # The plainest code that a class has. It is what every other way is compared with.
 _EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+_SAMPLE_SIZES = (1, 3, 8), (6, 8), (6,)  # of a product's input, weight and bias
 
 
 class UnservableError(Exception):
@@ -49,15 +52,16 @@ class ModelClass:
             return self.kind._from_config(deepcopy(self.config), **_EAGER).eval()
 
     def load(self, dtype: torch.dtype) -> Any:
+        """Given the folder, transformers would also apply any adapter that lies in it."""
         folder = self.checkpoint.folder
         transformers.utils.logging.disable_progress_bar()
         network, report = self.kind.from_pretrained(
-            folder,
+            None,
+            state_dict=stored_tensors(folder),
             config=deepcopy(self.config),
             dtype=dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # to be named below
-            weights_only=True,
             **_EAGER,
         )
         if missing := sorted(report["missing_keys"]):
@@ -86,6 +90,27 @@ def is_experts(module: nn.Module) -> bool:
 
 def linear_weight(module: nn.Module) -> torch.Tensor | None:
     """[outputs, inputs], if the module is a matrix product and nothing more."""
-    if type(module) is nn.Linear:
+    if isinstance(module, nn.Linear) and (type(module) is nn.Linear or _only_multiplies(module)):
         return module.weight
     return module.weight.T if type(module) is transformers.Conv1D else None
+
+
+def _only_multiplies(module: nn.Linear) -> bool:
+    """Some subclasses merely spell the product otherwise. Others round, scale or route."""
+    forward, bare = type(module).forward, copy(module)
+    if len(inspect.signature(forward).parameters) != 2:
+        return False
+    generator = torch.Generator().manual_seed(0)
+    x, weight, bias = (torch.randn(*size, generator=generator) * 30 for size in _SAMPLE_SIZES)
+
+    def agrees(dtype: torch.dtype) -> bool:
+        own = {"weight": weight.to(dtype), "bias": None if module.bias is None else bias.to(dtype)}
+        vars(bare).update(own)
+        theirs, ours = forward(bare, x.to(dtype)), nn.functional.linear(x.to(dtype), *own.values())
+        allowed = 4 * torch.finfo(dtype).eps * float(ours.abs().max())
+        return theirs.shape == ours.shape and torch.allclose(theirs, ours, rtol=0, atol=allowed)
+
+    try:  # `allclose` also fails on a result that is kept wider
+        return agrees(torch.float32) and agrees(torch.bfloat16)
+    except Exception:
+        return False

@@ -25,7 +25,7 @@ class Product:
         self._sums = self._part.columns != ALL
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.of_rows(_rows(x)).view(*x.shape[:-1], -1)
+        return _in_place_of(x, self.of_rows(_rows(x)))
 
     def of_rows(self, rows: Tensor) -> Tensor:
         if self._sums and rows.shape[1] == self._part.inputs:
@@ -81,7 +81,7 @@ class GatedMlp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gated = self._ops.gated_activation(self._gate_up.of_rows(_rows(x)), self._activation)
-        return self._down.of_rows(gated).view(*x.shape[:-1], -1)
+        return _in_place_of(x, self._down.of_rows(gated))
 
 
 class RotaryAttention(nn.Module):
@@ -114,3 +114,8 @@ class Mixture(nn.Module):
 
 def _rows(x: Tensor) -> Tensor:
     return x.contiguous().view(-1, x.shape[-1])
+
+
+def _in_place_of(x: Tensor, rows: Tensor) -> Tensor:
+    """The width is spelt out, since a class may call an expert that has no tokens."""
+    return rows.view(*x.shape[:-1], rows.shape[1])

@@ -90,6 +90,11 @@ def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
     return errors.nan_to_num(torch.inf)
 
 
+def typical_error(errors: Tensor) -> Tensor:
+    """The median token's, in the worse prompt: the one at far positions is the shorter."""
+    return torch.stack([prompt.median() for prompt in errors.split(_LENGTHS)]).max()
+
+
 def long_past(trunk: nn.Module, length: int) -> dict[str, Any]:
     """Arguments that give a trunk an empty cache which claims to hold `length` tokens."""
 

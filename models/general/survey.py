@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,14 @@ class AttentionCall:
     softcap: float | None
 
 
+class Reading(NamedTuple):
+    """A tensor as a module found it. Two that are equal had the same values."""
+
+    tensor: int
+    version: int  # it counts the changes in place
+    shape: torch.Size
+
+
 @dataclass
 class Survey:
     """Modules go by their names, so that it holds for every instance of the class."""
@@ -39,9 +47,9 @@ class Survey:
     length: int  # the longest context that it answers for
     attention: list[AttentionCall] = field(default_factory=list)  # in the order of the calls
     used: set[str] = field(default_factory=set)
-    # Of modules that are called once, with one tensor. Those that read the same have one number.
-    sole_input: dict[str, int] = field(default_factory=dict)
     rows_per_token: dict[str, float] = field(default_factory=dict)  # over all of a module's calls
+    # Of modules that are called once, with one tensor.
+    sole_input: dict[str, Reading] = field(default_factory=dict)
     takes_each_token: set[str] = field(default_factory=set)  # their rows are a step's, in order
     keywords: dict[str, dict[str, Any]] = field(default_factory=dict)  # of those that rotate
     experts_per_token: dict[str, int] = field(default_factory=dict)
@@ -63,7 +71,7 @@ class _Watching:
 _watching = ContextVar[_Watching]("watching")
 
 
-@torch.inference_mode()
+@torch.no_grad()  # in inference mode, tensors have no version
 def survey_of(network: Any, length: int) -> Survey:
     text = network.config.get_text_config(decoder=True)
     if kinds := sorted(set(map(str, getattr(text, "layer_types", None) or ())) - _HELD_KINDS):
@@ -74,6 +82,11 @@ def survey_of(network: Any, length: int) -> Survey:
 
     def entered(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         given[names[module]] += [*arguments, *keywords]
+        match given[names[module]]:
+            case [Tensor() as x]:
+                survey.sole_input[names[module]] = Reading(id(x), x._version, x.shape)
+            case _:
+                survey.sole_input.pop(names[module], None)
         if "position_embeddings" in keywords and len(arguments) <= 1:
             survey.keywords[names[module]] = keywords
         if is_experts(module) and len(arguments) == 3:  # rows, their experts, and the shares
@@ -100,8 +113,6 @@ def survey_of(network: Any, length: int) -> Survey:
     survey.head = names.get(network.get_output_embeddings(), "")
     survey.vocab_size, survey.used = output.logits.shape[-1], set(given)
     for name, inputs in given.items():
-        if len(inputs) == 1 and isinstance(inputs[0], Tensor):
-            survey.sole_input[name] = id(inputs[0])
         rows = [x.shape[:-1].numel() for x in inputs if isinstance(x, Tensor)]
         survey.rows_per_token[name] = sum(rows) / _TOKENS
         if set(rows) == {_TOKENS} and ".experts." not in name:  # an expert has them only by chance

@@ -61,7 +61,7 @@ class Swap:
             return RotaryAttention(*products)
         if path not in self._survey.sole_input:
             return None
-        if norm := as_rms_norm(module):
+        if norm := as_rms_norm(module, self._survey.sole_input[path].shape):
             return RmsNorm(ops, *norm)
         *halves, down = GATED_MLP
         if (activation := as_gated_mlp(module)) and halves in self._linears(module, f"{path}."):
@@ -70,13 +70,13 @@ class Swap:
         return None
 
     def _attends_as_we_do(self, module: nn.Module, path: str) -> bool:
-        call = next((call for call in self._survey.attention if call.module == path), None)
+        calls = [call for call in self._survey.attention if call.module == path]
         cached = self._shape.num_key_value_heads, self._shape.head_dim, self._shape.head_dim
-        return (
-            call is not None
-            and (call.kv_heads, call.key_dim, call.value_dim) == cached
+        return bool(
+            # One that a class loops over may do something else in each round.
+            [(call.kv_heads, call.key_dim, call.value_dim) for call in calls] == [cached]
             and self._split.keeps_heads_apart([f"{path}.{name}" for name in ATTENTION])
-            and is_rotary_attention(module, call, self._survey)
+            and is_rotary_attention(module, calls[0], self._survey)
         )
 
     def _uses_any_of(self, path: str) -> bool:

@@ -63,5 +63,14 @@ def test_a_refusal_has_its_reason_on_one_line(check, tiny_model, tmp_path, chang
     assert (status, list(rows)) == (1, ["Served", "Because"]) and cause in rows["Because"]
 
 
+@pytest.mark.parametrize(
+    ("changes", "cause"), [({"is_causal": False}, "causal"), ({"no_rope_layers": [1]}, "Index")]
+)
+def test_a_family_that_transformers_reads_is_not_taken_on_trust(check, tmp_path, changes, cause):
+    save_tiny_checkpoint("smollm3", tmp_path / "whole")
+    status, rows = check(edited_copy(tmp_path / "whole", tmp_path / "edited", **changes))
+    assert status == 1 and cause in rows["Because"]
+
+
 def test_a_folder_without_a_model_is_an_error_and_no_answer(check, tmp_path):
     assert check(tmp_path) == (2, {})

@@ -12,6 +12,7 @@ from batonkv.bench.architectures.tiny import save_tiny_checkpoint, tiny_config
 from batonkv.bench.architectures.trial import try_checkpoint
 from batonkv.checkpoint.reading import ConfigOptions
 from batonkv.models.general import modules
+from support.adapters import save_adapter
 from support.families import edited_copy
 from support.models import ids, save_byte_tokenizer
 from support.nodes import assert_same_logits, generate, scored_request, small_engine, with_nodes
@@ -23,6 +24,7 @@ SAMPLE = {
     "gpt_neox": "partial rotary, parallel blocks",
     "gemma2": "soft caps, alternating windows",
     "olmo2": "norms over all heads, and after each block",
+    "falcon": "matrices of a class of its own",
     "phi3": "fused projections",
     "cohere2": "a scale after the head, layers that do not rotate",
     "granitemoe": "experts",
@@ -125,6 +127,20 @@ def test_pickled_shards_load(saved, tmp_path):
     network.config.save_pretrained(tmp_path)
     save_byte_tokenizer(tmp_path)
     check(tmp_path, saved("gpt_neox"))
+
+
+def test_json_files_may_have_a_byte_order_mark(saved, tmp_path):
+    network = transformers.AutoModelForCausalLM.from_pretrained(saved("gpt2"))
+    network.save_pretrained(tmp_path, max_shard_size="200KB")
+    for name in "config.json", "generation_config.json", "model.safetensors.index.json":
+        (tmp_path / name).write_text((tmp_path / name).read_text(), "utf-8-sig", newline="\r\n")
+    save_byte_tokenizer(tmp_path)
+    check(tmp_path, saved("gpt2"))
+
+
+def test_an_adapter_that_lies_in_the_folder_is_not_applied(saved, tmp_path):
+    save_adapter(saved("olmo2"), edited_copy(saved("olmo2"), tmp_path))
+    check(tmp_path, saved("olmo2"))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
