@@ -42,7 +42,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 def general_blueprint(checkpoint: Checkpoint, dummy: bool, why_not_tuned: str) -> Blueprint:
     config = checkpoint.config
     assert isinstance(config, GeneralConfig)
-    with _refusing(checkpoint):
+    with _refusing(checkpoint), _on_one_thread():
         source = ModelClass.of(checkpoint, config.own_code)
         network = hollow(source)
         survey = survey_of(network, config.max_position_embeddings)
@@ -107,6 +107,17 @@ def _adaptable(projections: list[Projection], survey: Survey) -> list[Projection
     """An adapter finds its requests' rows by their place in the step."""
     names = {renamed(name) for name in survey.takes_each_token}
     return [each for each in projections if all(part.name in names for part in each.parts)]
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """A hollow model's products are tiny, and on a busy machine each would wait for its threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # The plainest code that a class has. It is what every other way is compared with.
 _EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+_OUTPUT_KEYS = "return_dict", "output_attentions", "output_hidden_states", "output_router_logits"
 _SAMPLE_SIZES = (1, 3, 8), (6, 8), (6,)  # of a product's input, weight and bias
 
 
@@ -44,7 +45,7 @@ class ModelClass:
         reader: Any = kind.config_class
         if (inner := raw.get("text_config")) and "text_config" not in reader.sub_configs:
             raw = inner  # the text model's class, named in its wrapper's config
-        return cls(checkpoint, kind, reader.from_dict(decoded(raw)))
+        return cls(checkpoint, kind, reader.from_dict(decoded(_for_serving(raw))))
 
     def without_weights(self) -> Any:
         """Its tensors are on the meta device."""
@@ -74,6 +75,15 @@ class ModelClass:
         if unused := sorted(report["unexpected_keys"]):
             log.warning("%d stored tensors are not used, such as %r", len(unused), unused[0])
         return network.eval().requires_grad_(False)
+
+
+def _for_serving(raw: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys by which training or an export asked for other outputs."""
+    return {
+        key: _for_serving(value) if key == "text_config" and value else value
+        for key, value in raw.items()
+        if key not in _OUTPUT_KEYS
+    }
 
 
 def attend_with(network: nn.Module, implementation: str) -> None:

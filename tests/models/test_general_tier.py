@@ -138,6 +138,11 @@ def test_json_files_may_have_a_byte_order_mark(saved, tmp_path):
     check(tmp_path, saved("gpt2"))
 
 
+def test_a_config_that_asks_for_other_outputs_is_served(saved, tmp_path):
+    keys = {"return_dict": False, "output_router_logits": True, "output_hidden_states": True}
+    check(edited_copy(saved("granitemoe"), tmp_path, **keys), saved("granitemoe"))
+
+
 def test_an_adapter_that_lies_in_the_folder_is_not_applied(saved, tmp_path):
     save_adapter(saved("olmo2"), edited_copy(saved("olmo2"), tmp_path))
     check(tmp_path, saved("olmo2"))
