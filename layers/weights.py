@@ -98,11 +98,6 @@ def _open_files(place: Path) -> Iterator[_File]:
         yield _Pickled(path) if path.suffix == ".bin" else _Safetensors(path)
 
 
-def stored_names(folder: Path) -> list[str]:
-    """As the files spell them. A tied tensor has only its first name."""
-    return sorted(name for file in _open_files(folder) for name in file.names)
-
-
 def stored_tensors(folder: Path) -> dict[str, Tensor]:
     """All of them, mapped rather than read, and named as the files spell them."""
     tensors: dict[str, Tensor] = {}

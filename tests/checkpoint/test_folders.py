@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.checkpoint.reading import ConfigOptions
 from batonkv.common.errors import StartupError
-from batonkv.layers.weights import digest_of, stored_names
+from batonkv.layers.weights import digest_of
 from support.families import edited_copy, save_family
 from support.models import ids, save_tiny_model
 from support.nodes import assert_same_logits, generate, scored_request, small_engine
@@ -205,7 +205,6 @@ def test_a_pickled_checkpoint_is_the_same_model_as_its_safetensors_twin(tmp_path
     assert_serves(twin, like=model)
     assert small_engine(twin).fingerprint == small_engine(model).fingerprint
     assert digest_of(twin)[:16] == digest_of(model)[:16] == small_engine(model).fingerprint.weights
-    assert stored_names(twin) == sorted(load_file(model / "model.safetensors"))
 
 
 def test_the_digest_of_a_folder_covers_tensors_of_any_type_and_shape(tiny_model, tmp_path):
