@@ -33,6 +33,8 @@ def read_general(folder: Path, raw: Keys, trusted: bool, why_not_tuned: str) -> 
     """Runs none of the checkpoint's code. A `ValueError` names what is refused."""
     import transformers
 
+    for key in "text_config", "rope_parameters", "rope_scaling":
+        _object(raw, key)
     refuse_quantised(raw)
     name, has_code = architectures(raw)[0], own_class(raw) is not None
     native = name in dir(transformers) and raw.get("model_type") in transformers.CONFIG_MAPPING
@@ -44,7 +46,7 @@ def read_general(folder: Path, raw: Keys, trusted: bool, why_not_tuned: str) -> 
             f"with model_type {raw.get('model_type')!r}"
         )
     own_code = has_code and trusted
-    keys = raw | (raw.get("text_config") or {}) if own_code else _text_keys(raw)
+    keys = raw | _object(raw, "text_config") if own_code else _text_keys(raw)
     if keys.get("is_encoder_decoder") or raw.get("is_encoder_decoder"):
         raise ValueError(f"{name} is an encoder-decoder; only decoders are served")
     fields = {
@@ -80,6 +82,12 @@ def decoded(raw: Keys) -> Any:
     )
 
 
+def _object(keys: Keys, name: str) -> Keys:
+    if not isinstance(value := keys.get(name) or {}, dict):
+        raise ValueError(f"{name} must be an object")
+    return value
+
+
 def _text_keys(raw: Keys) -> Keys:
     """With the class's defaults, and of the text model if it has a wrapper."""
     config = transformers_config(raw)
@@ -90,7 +98,7 @@ def _text_keys(raw: Keys) -> Keys:
 
 def _context_length(keys: Keys) -> Any:
     length = next(filter(None, map(keys.get, _LENGTH_KEYS)), _USUAL_LENGTH)
-    rope = keys.get("rope_parameters") or keys.get("rope_scaling") or {}
+    rope = _object(keys, "rope_parameters") or _object(keys, "rope_scaling")
     kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings")
     if kind == "longrope":  # past it, every position turns otherwise, and stored keys are wrong
         return min(length, original or keys.get("original_max_position_embeddings") or length)

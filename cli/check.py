@@ -16,7 +16,7 @@ from .logs import one_line
 
 @with_flag_groups
 def check(
-    model: Annotated[str, Argument(metavar="MODEL", help="A folder, or a name on the hub.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A folder, bucket or hub name.")],
     *,
     tensor_parallel_size: Annotated[
         int, Option("--tensor-parallel-size", "-tp", min=1, max=64, help="Ranks in a node.")

@@ -33,7 +33,7 @@ from .plan import plan
 from .simulate import simulate
 
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face hub.")
+    str, Argument(metavar="MODEL", help="A folder, a bucket, or a name on the Hugging Face hub.")
 ]
 Namespace = Annotated[
     str | None, Option("--kubernetes-namespace", help="Default: the namespace of this pod.")

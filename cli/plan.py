@@ -51,7 +51,7 @@ class PrefillFlags:
 
 @with_flag_groups
 def plan(
-    model: Annotated[str, Argument(metavar="MODEL", help="A folder, or a name on the hub.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A folder, bucket or hub name.")],
     *,
     gpu: Annotated[str, Option(help=f"{', '.join(GPU_GIB)}, or its memory in GiB.")] = "h100",
     context: Annotated[

@@ -56,6 +56,7 @@ def test_a_general_model_says_why_it_is_not_tuned(check, tmp_path):
     [
         ({"architectures": ["New\nForCausalLM"]}, "has no architecture New\\x0aForCausalLM"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Own"}}, "--trust-remote-code"),
+        ({"architectures": ["GPT2LMHeadModel"], "text_config": 3}, "text_config must be an object"),
     ],
 )
 def test_a_refusal_has_its_reason_on_one_line(check, tiny_model, tmp_path, changes, cause):
