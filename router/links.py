@@ -113,7 +113,10 @@ class NodeLinks:
         self.problems[url] = problem
 
     async def _describe(self, url: str, http: httpx.AsyncClient) -> NodeInfo:
-        reply = await http.get(url + INFO_PATH)
+        try:
+            reply = await http.get(url + INFO_PATH)
+        except AttributeError as error:  # anyio's, on uvloop, if a node dies just as it accepts
+            raise httpx.ConnectError("the connection was reset") from error
         if reply.status_code == 503:
             raise httpx.HTTPError("it is loading its model")
         if reply.status_code == 404:

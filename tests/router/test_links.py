@@ -1,0 +1,26 @@
+"""A router's links to its nodes."""
+
+import asyncio
+from unittest.mock import Mock
+
+import httpx
+
+from batonkv.router.links import NodeLinks
+
+
+def test_a_node_that_dies_as_it_accepts_is_only_tried_again():
+    url, links, attempts = "http://127.0.0.1:1", NodeLinks(Mock(), holdings=True), []
+
+    def reset(request):
+        attempts.append(links.problems.get(url))
+        if len(attempts) == 2:
+            links.urls = frozenset()
+        raise AttributeError("'NoneType' object has no attribute 'getpeername'")
+
+    async def keep():
+        links.urls, links._keepers[url] = frozenset([url]), None
+        async with httpx.AsyncClient(transport=httpx.MockTransport(reset)) as http:
+            await links._keep(url, http)
+
+    asyncio.run(keep())
+    assert attempts == [None, "the connection was reset"]
