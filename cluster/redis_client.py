@@ -64,10 +64,10 @@ class HurriedClient(Client):
     """For calls that a request waits for."""
 
     def __init__(
-        self, url: str, purpose: str, flag: str = "--redis-url", timeout_s: float = _CALL_TIMEOUT_S
+        self, url: str, purpose: str, flag: str = "--redis-url", timeout_s: float | None = None
     ) -> None:
         super().__init__(url, purpose, flag)
-        self._retry_at, self._timeout_s = 0.0, timeout_s
+        self._retry_at, self._timeout_s = 0.0, timeout_s or _CALL_TIMEOUT_S
         self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     async def attempt(self, call: Callable[[], Awaitable[T]]) -> T | None:
