@@ -68,7 +68,7 @@ class Tokenizer:
             formats = checked(formats, loaded)
         if sources:
             names = formats.tool_call_parser, formats.reasoning_parser or "none"
-            log.info("tool calls are read as %s, and reasoning as %s", *names)
+            log.debug("tool calls are read as %s, and reasoning as %s", *names)
         template = ChatTemplate(loaded, formats, template_defaults or {}) if sources else None
         return cls(backend, loaded.eos_token_id, formats, template)
 
