@@ -63,7 +63,8 @@ def test_a_node_that_is_named_twice_keeps_its_place_in_the_index():
     async def scenario():
         node = rig.nodes["alias"] = rig.boot("both", 16)
         connect = rig.network.open_connection
-        with patch("asyncio.open_connection", lambda _, port: connect(node.process.host, port)):
+        host = node.process.host
+        with patch("asyncio.open_connection", lambda _, port, **tls: connect(host, port, **tls)):
             fleet = await rig.router()
             await rig.ask(fleet, request())
             await until(lambda: fleet.nodes.problems)

@@ -56,6 +56,7 @@ def replay(phases, phase_s, prefill, *, rebalance, routers=1, policy="auto"):
     return sum(each.result() for each in requests) / len(requests), splits, changes
 
 
+@pytest.mark.real  # a sweep of several minutes
 @pytest.mark.parametrize(("policy", "gain"), [("auto", 1.0), ("always", 1.3)])
 def test_on_a_swinging_load_it_beats_every_fixed_split(policy, gain):
     """Under `auto`, a fixed split's decode nodes already take on what prefill nodes cannot."""

@@ -84,8 +84,13 @@ def test_through_a_prefill_node_in_small_chunks(prompts, transport):
 
 
 def test_under_preemption(prompts):
+    """The router holds back what would not fit, so only a lesser request is preempted."""
     with serve(REAL_MODEL, "--num-blocks=20") as server:
-        assert_all_greedy(server, prompts)
+        with server.stream(prompts[0], 200, priority=1) as lesser:
+            lesser.read(1)
+            assert_all_greedy(server, prompts)
+            assert len(lesser.read().tokens[0]) == 200
+        assert_greedy(REAL_MODEL, prompts[0], lesser.tokens[0])
         assert server.nodes()[0].metric("vllm:num_preemptions_total") > 0
 
 
