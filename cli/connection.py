@@ -1,6 +1,8 @@
 """An HTTP connection with the limits that uvicorn lacks: on headers, and on uploads at shutdown."""
 
 import asyncio
+import socket
+from contextlib import suppress
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -45,10 +47,22 @@ class HttpConnection(HttpToolsProtocol):
         super().shutdown()
         if self.cycle and self.cycle.more_body:
             self._close_in(self.last_upload_s)
+        if self.scheme == "https":
+            self._stop_reading_once_closed()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stay_open()
         super().connection_lost(exc)
+
+    def _stop_reading_once_closed(self) -> None:
+        """Closing TLS waits 30 s for the client to close too, which an idle one never does."""
+        if self not in self.connections:
+            return
+        if not self.transport.is_closing() or self.transport.get_write_buffer_size():
+            self.loop.call_later(0.1, self._stop_reading_once_closed)
+        elif beneath := self.transport.get_extra_info("socket"):
+            with suppress(OSError), beneath.dup() as same:  # uvloop's own has no `shutdown`
+                same.shutdown(socket.SHUT_RD)
 
     def _close_in(self, seconds: float) -> None:
         self._closing = self._closing or self.loop.call_later(seconds, self.transport.close)

@@ -120,6 +120,24 @@ def test_a_renewal_reaches_new_clients_and_breaks_no_stream(https, tiny_model):
     assert not answers(f"{https.url}/ready", old)
 
 
+def test_clients_that_keep_their_connections_do_not_hold_up_an_exit(site, tiny_model, tmp_path):
+    issue(tmp_path, authority := trustme.CA())
+    flags = f"--ssl-certfile={tmp_path}/tls.crt", f"--ssl-keyfile={tmp_path}/tls.key"
+    body = GREEDY | {"prompt": ids(20), "max_tokens": 100, "stream": True}
+    with (
+        router(tiny_model, site.nodes, f"--cluster-tls-dir={site.folder}", *flags) as front,
+        httpx.Client(verify=trusting(authority), trust_env=False, timeout=120) as client,
+        httpx.Client(verify=trusting(authority), trust_env=False, timeout=120) as idle,
+    ):
+        url = f"https://{HOST}:{front.port}"
+        eventually(lambda: answers(f"{url}/ready", authority))
+        with client.stream("POST", f"{url}/v1/completions", json=body) as reply:
+            assert idle.get(f"{url}/health").is_success
+            front.process.terminate()
+            assert len(Stream(reply).read().tokens[0]) == 100
+        assert front.process.wait() == 0 and "timeout graceful shutdown" not in front.log()
+
+
 def test_a_key_without_its_certificate_is_refused(tiny_model):
     with router(tiny_model, [Server(f"http://{HOST}:{free_port()}")], "--ssl-keyfile=k") as front:
         assert front.process.wait() == 2 and "needs --ssl-certfile" in front.log()
