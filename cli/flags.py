@@ -174,6 +174,10 @@ class NodeFlags:
     disk_cache_gib: Annotated[
         float, Option(min=0, max=2**16, help="The most that each node keeps there.")
     ] = 32.0
+    disk_cache_wait: Annotated[
+        float,
+        Option(min=0, max=3600, help="Seconds to wait at start-up for a leaving node's blocks."),
+    ] = 0.0
     max_queued_requests: Annotated[
         int, Option(min=1, help="Requests that may wait on each node. Past it, clients get 429.")
     ] = 1024

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ..common.errors import StartupError
 from ..common.garbage import settle_memory
@@ -23,6 +24,9 @@ from .supervisor.ranks import RankGroup
 
 log = logging.getLogger(__name__)
 
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
+
 
 def run_node(
     role: Role,
@@ -33,10 +37,17 @@ def run_node(
     node: NodeFlags,
     ports: PortFlags,
 ) -> None:
-    if directory := node.disk_cache_dir:  # from here on, and for the ranks, it is the node's own
-        node = replace(node, disk_cache_dir=claim_folder(directory, node.tensor_parallel_size))
     settings = _node_settings(role, model, process, node)
     ranks = RankGroup(model, source, process, engine, node)
+
+    async def load() -> "Engine":
+        nonlocal settings
+        if directory := node.disk_cache_dir:
+            size, wait_s = node.tensor_parallel_size, node.disk_cache_wait
+            own = await asyncio.to_thread(claim_folder, directory, size, wait_s)
+            settings = replace(settings, disk_folder=own)
+            ranks.node = replace(node, disk_cache_dir=own)
+        return await ranks.lead(ports.kv_port)
 
     async def main(listener: socket.socket, stop: asyncio.Event) -> None:
         if not settings.secret and not bound_address(listener).is_loopback:
@@ -55,7 +66,7 @@ def run_node(
         app = NodeApp(settings.secret, new_registry())
         http = asyncio.create_task(HttpServer(app, grace_s=0).serve([listener]))
         stopping = asyncio.create_task(stop.wait())
-        loading = asyncio.create_task(ranks.lead(ports.kv_port))
+        loading = asyncio.create_task(load())
         await first_of(http, stopping, loading)
         if stop.is_set():
             return

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import logging
 import os
+import time
 from itertools import count
 from pathlib import Path
 
@@ -12,13 +13,15 @@ from ...common.errors import StartupError
 log = logging.getLogger(__name__)
 
 _FULL_OR_DAMAGED = errno.ENOSPC, errno.EDQUOT, errno.EIO
+_POLL_S = 0.2
 
 
-def claim_folder(directory: Path, ranks: int) -> Path | None:
-    """The first that no running node has. It is ours until this process exits."""
+def claim_folder(directory: Path, ranks: int, wait_s: float = 0.0) -> Path | None:
+    """One that no running node has. It is ours until this process exits."""
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        folder = next(filter(_claim, (directory / str(number) for number in count())))
+        numbered = (directory / str(number) for number in count())
+        folder = _inherit(directory, wait_s) or next(filter(_claim, numbered))
         paths = [path for rank in range(ranks) for path in paths_of(folder, rank)]
         for path in paths:
             path.touch(0o600)  # KV gives its prompt away
@@ -35,6 +38,19 @@ def claim_folder(directory: Path, ranks: int) -> Path | None:
 
 def paths_of(folder: Path, rank: int) -> tuple[Path, Path]:
     return folder / f"v1-rank{rank}.index", folder / f"v1-rank{rank}.blocks"
+
+
+def _inherit(directory: Path, wait_s: float) -> Path | None:
+    """One that has blocks. A rollout starts a node while the one that it replaces is leaving."""
+    indexes = sorted(directory.glob("[0-9]*/v1-rank0.index"), key=os.path.getmtime, reverse=True)
+    warm = [index.parent for index in indexes if index.stat().st_size]
+    for tries in range(int(wait_s / _POLL_S) if warm else 0):
+        if folder := next(filter(_claim, warm), None):
+            return folder
+        if not tries:
+            log.info("waiting up to %g s for a node to leave its folder in %s", wait_s, directory)
+        time.sleep(_POLL_S)
+    return next(filter(_claim, warm), None)
 
 
 def _claim(folder: Path) -> bool:

@@ -69,10 +69,10 @@ def test_a_role_gets_the_disk_cache_that_it_names():
     objects = render(BASIC | {"prefill": {"diskCache": {"sizeGiB": 500, "volume": claim}}})
     pod = pod_of(objects, "prefill")
     mounts = {m["mountPath"]: m["name"] for m in pod["containers"][0]["volumeMounts"]}
-    assert (
-        claim | {"name": mounts[str(flags_of(pod)["disk_cache_dir"]).rstrip("/")]} in pod["volumes"]
-    )
-    assert flags_of(pod)["disk_cache_gib"] == 500
+    flags = flags_of(pod)
+    mount, _, own = str(flags["disk_cache_dir"]).rpartition("/")
+    assert claim | {"name": mounts[mount]} in pod["volumes"] and own == "prefill"
+    assert (flags["disk_cache_gib"], flags["disk_cache_wait"]) == (500, 30)
     assert flags_of(pod_of(objects, "decode"))["disk_cache_dir"] is None
 
 

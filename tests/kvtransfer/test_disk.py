@@ -1,6 +1,8 @@
 import asyncio
+import fcntl
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -12,6 +14,7 @@ from batonkv.kvtransfer.disk.folder import claim_folder, paths_of
 from batonkv.kvtransfer.disk.keeper import saved_blocks
 from batonkv.kvtransfer.disk.memory import DiskMemory
 from batonkv.protocol.ranks import Label
+from support.fleet import eventually
 
 A, B = b"a" * 32, b"b" * 32
 
@@ -97,3 +100,18 @@ def test_nodes_that_share_a_directory_get_private_folders(tmp_path):
     assert not any(path.stat().st_mode & 0o077 for path in (tmp_path / "new/kv").rglob("*"))
     with pytest.raises(StartupError, match="lock: File exists"):
         claim_folder(folders[0] / "lock", 1)
+
+
+def test_a_node_waits_for_the_blocks_of_one_that_is_leaving_but_not_for_ever(tmp_path, caplog):
+    caplog.set_level("INFO")
+    assert [claim_folder(tmp_path, 1, wait_s=600).name for _ in range(2)] == ["0", "1"]
+    assert not caplog.records  # nothing was worth the wait
+    (warm := tmp_path / "5").mkdir()
+    paths_of(warm, 0)[0].write_bytes(bytes(64))
+    with ThreadPoolExecutor(1) as threads:
+        with (warm / "lock").open("w") as leaving:
+            fcntl.flock(leaving, fcntl.LOCK_EX)
+            assert claim_folder(tmp_path, 1, wait_s=0.2).name == "2"
+            heir = threads.submit(claim_folder, tmp_path, 1, wait_s=60)
+            eventually(lambda: "up to 60 s" in caplog.text)
+        assert heir.result() == warm

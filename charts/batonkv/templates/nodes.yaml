@@ -58,8 +58,11 @@ spec:
             - --host-cache-gib={{ . }}
             {{- end }}
             {{- if ($own.diskCache).volume }}
-            - --disk-cache-dir=/var/cache/batonkv/
+            {{- /* Roles may differ in their ranks, and would overwrite each other's blocks. */}}
+            - --disk-cache-dir=/var/cache/batonkv/{{ $role }}
             - --disk-cache-gib={{ $own.diskCache.sizeGiB | default 32 }}
+            {{- /* A new pod starts as soon as the old one is deleted, which still has its folder. */}}
+            - --disk-cache-wait={{ add $.Values.preStopSeconds 25 }}
             {{- end }}
             {{- include "batonkv.args" $pod | nindent 12 }}
           env: {{- include "batonkv.env" $pod | nindent 12 }}
