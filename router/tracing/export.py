@@ -14,7 +14,12 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from ...common.errors import StartupError
 
 _PROTOCOL_VARIABLES = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
-_HTTP_PORT = 4318
+_TLS_VARIABLES = [
+    f"OTEL_EXPORTER_OTLP_{signal}{name}"
+    for signal in ("TRACES_", "")
+    for name in ("INSECURE", "CERTIFICATE")
+]
+_GRPC_PORT, _HTTP_PORT = 4317, 4318
 _LAST_SEND_S = 1.5
 
 
@@ -61,7 +66,11 @@ def _exporter(url: SplitResult) -> SpanExporter:
     if protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as by_grpc
 
-        return by_grpc.OTLPSpanExporter(url.netloc, insecure=url.scheme != "https")
+        if url.scheme == "https":
+            return by_grpc.OTLPSpanExporter(url.netloc, insecure=False)
+        address = url.netloc if url.port else f"{url.netloc}:{_GRPC_PORT}"  # gRPC's own is 443
+        by_variables = url.scheme == "grpc" and any(map(os.environ.get, _TLS_VARIABLES))
+        return by_grpc.OTLPSpanExporter(address, insecure=None if by_variables else True)
     if protocol == "http/protobuf":
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as by_http
 

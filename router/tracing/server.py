@@ -1,5 +1,6 @@
 """A span for each request to the API, under the caller's `traceparent`."""
 
+import logging
 from collections.abc import Collection
 from functools import partial
 
@@ -10,6 +11,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..api.gate import route_path
 from .generation import GenerationSpans
+
+# It warns of each malformed `tracestate`, and quotes it, though the caller may have no key.
+logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
 
 
 class ServerSpans:

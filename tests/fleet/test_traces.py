@@ -1,14 +1,19 @@
 """Traces from real routers and nodes, as an OTLP receiver gets them."""
 
+import asyncio
 import secrets
 import subprocess
 from contextlib import ExitStack
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
+import trustme
+from opentelemetry.exporter.otlp.proto.grpc import trace_exporter
 
 from batonkv.common.errors import StartupError
 from batonkv.router.tracing.export import Export
+from support.certificates import files_of
 from support.clients import python_with
 from support.fleet import (
     GREEDY,
@@ -108,13 +113,14 @@ def test_a_chat_is_one_trace_under_its_callers_span_with_none_of_its_text(front,
 
 def test_refusals_are_traced_but_not_probes_or_what_the_caller_left_unsampled(front, receiver):
     unsampled, mistaken = Caller(sampled=False), Caller()
+    mistaken.headers["tracestate"] = f"not {PRIVATE}"
     assert unsampled.post(front, prompt="Hi", max_tokens=1).is_success
     assert mistaken.post(front, prompt="Hi", model=PRIVATE).status_code == 404
     (server,) = receiver.under(mistaken.span_id)
     assert attributes(server)["http.response.status_code"] == 404
     assert unsampled.trace_id not in {span.trace_id for span in receiver.spans}
     assert not [span for span in receiver.spans if span.name.endswith(("/ready", "/metrics"))]
-    assert PRIVATE not in str(receiver.batches)
+    assert PRIVATE not in str(receiver.batches) + front.log()
 
 
 def test_prompts_that_come_under_no_valid_traceparent_share_a_new_trace(front, receiver):
@@ -185,6 +191,39 @@ def test_a_bad_endpoint_is_refused_without_being_quoted(endpoint):
     with pytest.raises(StartupError, match="must look like") as refusal:
         Export(endpoint)
     assert PRIVATE not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "variables"),
+    [
+        ("https://", {"CERTIFICATE": "ca.crt"}),
+        ("grpc://", {"TRACES_CERTIFICATE": "ca.crt"}),
+        ("", {"CERTIFICATE": "ca.crt", "INSECURE": "false"}),
+    ],
+)
+def test_spans_travel_by_tls_if_the_url_or_a_variable_asks(
+    scheme, variables, tmp_path, monkeypatch
+):
+    files = files_of(trustme.CA())
+    (tmp_path / "ca.crt").write_bytes(files["ca.crt"])
+    monkeypatch.chdir(tmp_path)
+    for name, value in variables.items():
+        monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", value)
+    with receiving(tls=files) as receiver:
+        export = Export(f"{scheme}127.0.0.1:{receiver.grpc_port}")
+        export.tracer.start_span("secured").end()
+        asyncio.run(export.finish())
+        assert [span.name for span in eventually(lambda: receiver.spans)] == ["secured"]
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "address"),
+    [("grpc://[::1]", "[::1]:4317"), ("otel", "otel:4317"), ("https://otel", "otel")],
+)
+def test_plain_grpc_has_otlps_port_by_default(endpoint, address, monkeypatch):
+    monkeypatch.setattr(trace_exporter, "OTLPSpanExporter", exporter := Mock())
+    asyncio.run(Export(endpoint).finish())
+    assert exporter.call_args.args == (address,)
 
 
 def test_a_protocol_that_we_lack_is_named(monkeypatch):

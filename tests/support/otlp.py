@@ -40,7 +40,8 @@ def attributes(holder):
 
 
 @contextmanager
-def receiving():
+def receiving(tls=None):
+    """With `tls`, the files of a certificate, the gRPC port speaks only TLS."""
     receiver = Receiver()
 
     class Handler(BaseHTTPRequestHandler):
@@ -55,7 +56,11 @@ def receiving():
 
     by_grpc = grpc.server(ThreadPoolExecutor(1))
     service.add_TraceServiceServicer_to_server(receiver, by_grpc)
-    receiver.grpc_port = by_grpc.add_insecure_port("127.0.0.1:0")
+    if tls:
+        credentials = grpc.ssl_server_credentials([(tls["tls.key"], tls["tls.crt"])])
+        receiver.grpc_port = by_grpc.add_secure_port("127.0.0.1:0", credentials)
+    else:
+        receiver.grpc_port = by_grpc.add_insecure_port("127.0.0.1:0")
     by_grpc.start()
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as by_http:
         receiver.http_port = by_http.server_port
