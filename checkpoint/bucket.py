@@ -16,8 +16,11 @@ from ..common.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-SCHEMES = ("s3://", "gs://")
-_ENDPOINT_VARIABLES = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"
+_ENDPOINT_VARIABLES = {
+    "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    "gs": ("GOOGLE_BASE_URL",),
+}
+SCHEMES = tuple(f"{scheme}://" for scheme in _ENDPOINT_VARIABLES)
 _PART_BYTES = 16 << 20
 _PARTS_AT_ONCE = 16
 
@@ -35,7 +38,8 @@ class BucketFolder:
         from huggingface_hub.constants import HF_HUB_CACHE
 
         self._url = url.rstrip("/")
-        endpoint = next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES)), "")
+        variables = _ENDPOINT_VARIABLES[url.partition(":")[0]]
+        endpoint = next(filter(None, map(os.environ.get, variables)), "")
         self._store = _connect(self._url, endpoint)
         place = _digest([self._url, endpoint])
         self._root = Path(os.path.expanduser(cache or HF_HUB_CACHE), "batonkv-buckets", place)

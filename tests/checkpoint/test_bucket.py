@@ -1,5 +1,6 @@
 """Models in a real S3 server on loopback."""
 
+import json
 import os
 import random
 import sys
@@ -15,9 +16,10 @@ from batonkv.common.errors import StartupError
 from support.fleet import serve, token_ids
 from support.k8s.forwarder import Forwarder
 from support.models import assert_greedy, ids
-from support.s3 import SECRET, s3_server
+from support.s3 import OPEN, SECRET, s3_server
 
 real = pytest.mark.real
+NO_ACCOUNT = {"disable_oauth": True, "client_email": "", "private_key": "", "private_key_id": ""}
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +53,32 @@ def test_a_split_fleet_serves_a_model_from_a_bucket(s3, tiny_model, tmp_path):
     with serve("s3://models/served/", *flags) as front:
         assert_greedy(tiny_model, ids(40), token_ids(front.complete(ids(40))))
         assert front.log().count("served/model.safetensors") == 1
+
+
+@real
+def test_a_public_bucket_needs_no_key(s3, tmp_path, monkeypatch):
+    s3.put("public/weights", b"free", OPEN)
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    folder = ModelFiles("s3://open/public", download_dir=str(tmp_path)).fetch("weights")
+    assert (folder / "weights").read_bytes() == b"free"
+
+
+@real
+def test_a_gs_folder_is_listed_and_read_by_the_xml_api(s3, tiny_model, tmp_path, monkeypatch):
+    """Which Google's shares with S3. With no signing, nothing asks a metadata service."""
+    s3.upload(tiny_model, "tiny", OPEN)
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("GOOGLE_BASE_URL", s3.url)
+    monkeypatch.setenv("GOOGLE_SKIP_SIGNATURE", "true")
+    monkeypatch.setenv(
+        "GOOGLE_SERVICE_ACCOUNT_KEY", json.dumps(NO_ACCOUNT | {"gcs_base_url": s3.url})
+    )
+    settings = ModelSettings(download_dir=str(tmp_path))
+    folder = open_model("gs://open/tiny", settings, "weights").folder
+    assert all((folder / p.name).read_bytes() == p.read_bytes() for p in tiny_model.iterdir())
 
 
 @real

@@ -11,6 +11,7 @@ from support.fleet import eventually, free_port, http
 from support.programs import program
 
 BUCKET, KEY, SECRET = "models", "test-key", "test-secret"
+OPEN = "open"  # a second bucket, which anyone may read
 
 
 class S3Server:
@@ -24,14 +25,14 @@ class S3Server:
             "AWS_SECRET_ACCESS_KEY": SECRET,
         }
 
-    def put(self, path, data):
+    def put(self, path, data, bucket=BUCKET):
         settings = {"access_key_id": KEY, "secret_access_key": SECRET}
         settings |= {"endpoint": self.url, "aws_endpoint_url_s3": self.url}
-        S3Store(BUCKET, client_options={"allow_http": True}, **settings).put(path, data)
+        S3Store(bucket, client_options={"allow_http": True}, **settings).put(path, data)
 
-    def upload(self, folder, prefix):
+    def upload(self, folder, prefix, bucket=BUCKET):
         for path in folder.iterdir():
-            self.put(f"{prefix}/{path.name}", path.read_bytes())
+            self.put(f"{prefix}/{path.name}", path.read_bytes(), bucket)
 
 
 @contextmanager
@@ -42,7 +43,8 @@ def s3_server(folder):
         "credentials": credentials,
         "actions": ["Admin", "Read", "List", "Write"],
     }
-    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+    anyone = {"name": "anonymous", "actions": [f"Read:{OPEN}", f"List:{OPEN}"]}
+    (folder / "users.json").write_text(json.dumps({"identities": [user, anyone]}))
     parts = "master", "volume", "filer", "s3"
     flags = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
     flags |= {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "master.telemetry": "false"}
@@ -55,7 +57,8 @@ def s3_server(folder):
         assert process.poll() is None, (folder / "log").read_text()
         try:
             http.get(server.url)
-            return http.post(f"http://127.0.0.1:{flags['filer.port']}/buckets/{BUCKET}/").is_success
+            filer = f"http://127.0.0.1:{flags['filer.port']}"
+            return all(http.post(f"{filer}/buckets/{name}/").is_success for name in (BUCKET, OPEN))
         except httpx.HTTPError:
             return False
 
