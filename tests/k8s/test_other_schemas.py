@@ -1,23 +1,25 @@
 """The chart's HTTPRoute, ScaledObjects, PodMonitor and rules, against their projects' schemas.
 
-The kubernetes-models packages compile those schemas to validators. They lack the CEL rules.
+The real API server gets those of older releases. For recent ones, the kubernetes-models packages
+have only validators. Both lack the CEL rules.
 """
 
 import json
-import shutil
 import subprocess
 
 import pytest
 
-from support.k8s.control_plane import render
-from support.programs import unavailable
+from support.clients import PATH, npm_package
+from support.fleet import eventually
+from support.k8s.control_plane import CHART, PATIENCE_S, render
+from support.k8s.definitions import definition_of
 
 pytestmark = pytest.mark.real
 
-PACKAGES = {  # by API group
-    "gateway.networking.k8s.io": ("@kubernetes-models/gateway-api", "2.0.0"),
-    "keda.sh": ("@kubernetes-models/keda", "2.0.0"),
-    "monitoring.coreos.com": ("@kubernetes-models/prometheus-operator", "6.0.0"),
+VALIDATORS = {  # by API group
+    "gateway.networking.k8s.io": "@kubernetes-models/gateway-api@2.0.0",
+    "keda.sh": "@kubernetes-models/keda@2.0.0",
+    "monitoring.coreos.com": "@kubernetes-models/prometheus-operator@6.0.0",
 }
 # A validator lets unknown fields pass, but it never reads them.
 CHECK = """
@@ -43,6 +45,7 @@ VALUES = {
         "parentRefs": [{"name": "public", "namespace": "edge"}],
         "hostnames": ["*.llm.test"],
     },
+    "tls": {"existingSecret": "public"},
     "prefill": {"autoscaling": {"enabled": True}},
     "decode": {"autoscaling": {"enabled": True}},
     "monitoring": {
@@ -51,38 +54,78 @@ VALUES = {
         "alerts": {"enabled": True},
     },
 }
+LISTS = {  # one in each kind's spec
+    "HTTPRoute": "rules",
+    "ScaledObject": "triggers",
+    "PodMonitor": "podMetricsEndpoints",
+    "PrometheusRule": "groups",
+}
 
 
-@pytest.fixture(scope="module")
-def complaints(tmp_path_factory):
-    npm = shutil.which("npm") or unavailable("npm is not installed")
-    folder, packages = tmp_path_factory.mktemp("schemas"), map("@".join, PACKAGES.values())
-    subprocess.run([npm, "install", "--ignore-scripts", "--prefix", folder, *packages], check=True)
-
-    def of(manifest):
-        package, _ = PACKAGES[manifest["apiVersion"].split("/")[0]]
-        module = f"{package}/{manifest['apiVersion']}/{manifest['kind']}"
-        command = "node", "--input-type=module", "--eval", CHECK, module, json.dumps(manifest)
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        return result.stderr if result.returncode else ""
-
-    return of
+def objects_of(kind, **options):
+    return [each for each in render(VALUES, **options).values() if each["kind"] == kind]
 
 
-@pytest.mark.parametrize(
-    ("kind", "field"),
-    [
-        ("HTTPRoute", "rules"),
-        ("ScaledObject", "triggers"),
-        ("PodMonitor", "podMetricsEndpoints"),
-        ("PrometheusRule", "groups"),
-    ],
-)
-def test_an_object_fits_its_schema_and_a_spoilt_one_does_not(complaints, kind, field):
-    manifests = [each for each in render(VALUES).values() if each["kind"] == kind]
+def complaints(manifest):
+    package = VALIDATORS[manifest["apiVersion"].split("/")[0]]
+    module = f"{package.rpartition('@')[0]}/{manifest['apiVersion']}/{manifest['kind']}"
+    command = "node", "--input-type=module", "--eval", CHECK, module, json.dumps(manifest)
+    folder = npm_package(package, "--ignore-scripts")
+    result = subprocess.run(command, cwd=folder, env={"PATH": PATH}, capture_output=True, text=True)
+    return result.stderr if result.returncode else ""
+
+
+@pytest.mark.parametrize(("kind", "field"), LISTS.items())
+def test_an_object_fits_its_schema_and_a_spoilt_one_does_not(kind, field):
+    manifests = objects_of(kind)
     assert {complaints(manifest) for manifest in manifests} == {""}
     spec = manifests[0]["spec"]
     spec[field][0]["misspelt"] = 1
     assert f"unknown fields: spec/{field}/0/misspelt" in complaints(manifests[0])
     spec[field] = "text"
     assert "must be array" in complaints(manifests[0])
+
+
+def path_of(manifest, api):
+    return f"/apis/{manifest['apiVersion']}/namespaces/{api.namespace}/{manifest['kind'].lower()}s"
+
+
+@pytest.fixture(scope="module")
+def api(plane):
+    """A namespace, on a server that knows the four kinds."""
+    api, examples = plane.namespace(), [objects_of(kind)[0] for kind in LISTS]
+    for each in examples:
+        definition = definition_of(each["apiVersion"], each["kind"])
+        reply = api.http.post(
+            "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", json=definition
+        )
+        assert reply.is_success, reply.text
+    eventually(lambda: all(api.http.get(path_of(e, api)).is_success for e in examples), PATIENCE_S)
+    return api
+
+
+@pytest.mark.parametrize(("kind", "field"), LISTS.items())
+def test_the_api_server_takes_an_object_strictly_and_refuses_a_spoilt_one(api, kind, field):
+    def refusal(manifest):
+        strictly = {"fieldValidation": "Strict", "dryRun": "All"}
+        reply = api.http.post(path_of(manifest, api), json=manifest, params=strictly)
+        return "" if reply.is_success else reply.json()["message"]
+
+    manifests = objects_of(kind, namespace=api.namespace)
+    assert {refusal(manifest) for manifest in manifests} == {""}
+    spec = manifests[0]["spec"]
+    spec[field][0]["misspelt"] = 1
+    assert f'unknown field "spec.{field}[0].misspelt"' in refusal(manifests[0])
+    spec[field] = "text"
+    assert "must be of type array" in refusal(manifests[0])
+
+
+def test_helm_installs_them_and_removes_them(plane, api):
+    def counts():
+        paths = (path_of(objects_of(kind)[0], api) for kind in LISTS)
+        return [len(api.http.get(path).json()["items"]) for path in paths]
+
+    assert not plane.helm(api, "install", "llm", CHART, values=VALUES).stderr
+    assert counts() == [1, 2, 1, 1]
+    plane.helm(api, "uninstall", "llm")
+    assert counts() == [0] * 4

@@ -25,13 +25,19 @@ LIBRARIES = {
 
 
 def npm_program(name):
+    return npm_package(NPM_PACKAGES[name]).parents[1] / ".bin" / name
+
+
+def npm_package(package, *flags):
+    """The folder of a package, which is given as `@SCOPE/NAME@VERSION`."""
     npm = shutil.which("npm", path=PATH) or unavailable(
         "npm is missing; `make test-real` fetches it"
     )
-    package = NPM_PACKAGES[name]
-    folder = TOOLS / f"{name}-{package.rpartition('@')[2]}"
-    _install(folder, [npm, "install", "--no-audit", "--no-fund", "--prefix", folder, package])
-    return folder / "node_modules" / ".bin" / name
+    name, _, version = package.rpartition("@")
+    folder = TOOLS / f"{name.partition('/')[2]}-{version}"
+    flags += "--no-audit", "--no-fund", f"--prefix={folder}"
+    _install(folder, [npm, "install", *flags, package])
+    return folder / "node_modules" / name
 
 
 def python_with(library):
