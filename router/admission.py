@@ -31,7 +31,7 @@ class Admission:
 
     def enter(self, ticket: Ticket) -> None:
         """Queue it, in the place that its arrival gives it."""
-        if not ticket.under_way and (nodes := _generators(self._nodes_for(ticket))):
+        if ticket.refusable and (nodes := _generators(self._nodes_for(ticket))):
             places = sum(max(node.info.max_queued - node.load.queued, 0) for node in nodes)
             if self.waiting >= places and not self.shares.is_within_its_share(ticket, places):
                 raise RequestError("every node's queue is full", code="overloaded", status=429)

@@ -1,7 +1,7 @@
 """What the public API needs from the fleet behind it."""
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..common.errors import RequestError
@@ -33,6 +33,8 @@ class Caller:
     gateway_id: str | None = None  # the x-request-id that the request came with
     bill: Bill | None = None  # with tenants
     trace: Callable[[Request], Trace] | None = None  # if the request is being traced
+    party: object = field(default_factory=object)  # its runs share one turn in the queue
+    accepted: bool = False  # it is too late to turn it away, so its runs wait out any overload
 
 
 class Run(Protocol):

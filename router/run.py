@@ -77,7 +77,7 @@ class LiveRun:
         self.cached_tokens = 0
         self._fleet, self._request = fleet, request
         self._progress = Progress(request.sampling.n)
-        self._ticket = Ticket(request, self._progress, party=id(caller))
+        self._ticket = Ticket(request, self._progress, caller.party, accepted=caller.accepted)
         if produced:
             self._progress.accept([Token(0, at, token) for at, token in enumerate(produced)])
             self._ticket.under_way = True
@@ -207,7 +207,7 @@ class LiveRun:
             while not (choice := await self._choose_in_turn(turn)) and not self._progress.done:
                 turn = None
                 self._fleet.queue.leave(self._ticket)
-                if self._refusal and not self._ticket.under_way:
+                if self._refusal and self._ticket.refusable:
                     raise self._refusal
                 if self._waited_s >= self._fleet.settings.node_wait_s:
                     raise RequestError("no node can take the request", code="no_node", status=503)
@@ -239,7 +239,7 @@ class LiveRun:
     @property
     def _patience_s(self) -> float | None:
         """No limit, once its client is being served."""
-        served = self._ticket.under_way or self._fleet.queue.admission.has_company(self._ticket)
+        served = not self._ticket.refusable or self._fleet.queue.admission.has_company(self._ticket)
         return None if served else self._fleet.settings.queue_timeout_s
 
     async def _move(self) -> None:

@@ -17,10 +17,15 @@ class Ticket:
     party: object  # requests of one party share one turn
     tenant: str = ""
     weight: float = 1.0
-    under_way: bool = False  # a node has accepted it, so it is never refused
+    accepted: bool = False  # its client has been told so
+    under_way: bool = False  # a node has taken it
     shunned: set[NodeView] = field(default_factory=set)  # nodes that have refused it
     last: NodeView | None = None  # the node that it has left
     arrival: int = field(default_factory=_arrivals.__next__)
+
+    @property
+    def refusable(self) -> bool:
+        return not (self.accepted or self.under_way)
 
     @property
     def outputs(self) -> dict[int, list[int]] | None:

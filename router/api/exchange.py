@@ -1,6 +1,7 @@
 """One generation over HTTP: start its runs, write what they produce, and always close them."""
 
 import asyncio
+import dataclasses
 from collections.abc import Coroutine, Iterator
 from typing import Any
 
@@ -89,6 +90,8 @@ class Exchange(Response):
         try:
             for index in range(min(len(self._reply.jobs), _RUNS_AT_ONCE)):
                 await self._start(index)
+            if len(self._reply.jobs) > _RUNS_AT_ONCE:  # each later one takes an ended one's place
+                self._caller = dataclasses.replace(self._caller, accepted=True)
             if self._reply.stream:
                 await race(self._read_all(), self._keep_alive())
             else:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from ...cluster.response_store import LEASE_S, Ending, Lease, ResponseStore
 from ...common.errors import RequestError
@@ -32,7 +33,7 @@ class Work:
 
     def __init__(self, reply: ResponsesReply, caller: Caller, earlier: Sequence[int] = ()) -> None:
         """Reading the `earlier` tokens may be too slow for the event loop."""
-        self._reply, self._caller = reply, caller
+        self._reply, self._caller = reply, replace(caller, accepted=True)
         self._reader = ChoiceReader(reply.jobs[0].reading, 0)
         self._tokens: list[int] = []
         for position, token in enumerate(earlier):

@@ -93,6 +93,8 @@ def test_the_most_prompts_that_a_request_may_hold_do_not_overflow_a_queue(tiny_m
             for choice in body["choices"]:
                 texts[choice["index"]] += choice["text"]
         assert texts == [f"{prompt}!" for prompt in prompts]
+        assert [run.caller.accepted for run in api.runs] == [False] * 128 + [True] * 1920
+        assert len({run.caller.party for run in api.runs}) == 1
 
 
 def test_a_client_that_stops_reading_delays_no_one_and_keeps_no_block(split_fleet):

@@ -154,6 +154,17 @@ async def test_only_a_client_that_has_had_nothing_is_turned_away_by_the_queue_ti
     assert len(await served) == 3
 
 
+@pytest.mark.parametrize("queue_timeout_s", [None, 0.5])
+@played
+async def test_an_accepted_clients_next_prompt_waits_out_any_overload(rig, queue_timeout_s):
+    node = rig.boot("both", 64, max_num_seqs=1, max_queued=1)
+    fleet = await rig.router(queue_timeout_s=queue_timeout_s)
+    running = asyncio.create_task(rig.ask(fleet, request(8, 0, 60)))
+    await until(lambda: node.core.decode.totals.generated_tokens)
+    accepted = (Caller("id", None, accepted=True) for _ in range(3))
+    await asyncio.gather(running, *(rig.ask(fleet, request(8, 1), caller=c) for c in accepted))
+
+
 @played
 async def test_waiting_requests_get_a_503_when_no_node_is_left(rig):
     node = rig.boot("both", 64, max_num_seqs=1)
