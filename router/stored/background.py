@@ -51,6 +51,8 @@ class Background:
         except BaseException:
             run.close()
             raise
+        if caller.bill:
+            caller.bill.refundable = False
         self._start(Work(reply, caller), lease, run)
 
     async def run(self) -> None:

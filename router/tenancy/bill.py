@@ -24,6 +24,7 @@ class Bill:
     tenant: Tenant
     account: Account
     prepaid: int = 0
+    refundable: bool = True  # not once its prompt may be sent after the HTTP request has ended
 
     def prompt_sent(self, tokens: int) -> None:
         covered = min(tokens, self.prepaid)
@@ -41,5 +42,6 @@ class Bill:
 
     def close(self) -> None:
         """Prompts that no node was given cost nothing."""
-        self.account.unsettled -= self.prepaid
-        self.prepaid = 0
+        if self.refundable:
+            self.account.unsettled -= self.prepaid
+            self.prepaid = 0

@@ -6,11 +6,16 @@ from contextlib import contextmanager
 
 import openai
 import pytest
+from prometheus_client import CollectorRegistry
 
 from batonkv.checkpoint.files import find_model
 from batonkv.cluster import redis_client
+from batonkv.cluster.budgets import MemoryBudgets
 from batonkv.common.errors import RequestError
 from batonkv.router.stored.responses import StoreSettings
+from batonkv.router.tenancy.file import TenantFile
+from batonkv.router.tenancy.metrics import TenantMetrics
+from batonkv.router.tenancy.tenancy import Tenancy
 from support.fleet import eventually
 from support.models import REAL_MODEL
 from support.redis import RedisServer
@@ -204,6 +209,16 @@ def test_in_the_background_overload_is_waited_out_and_a_failure_is_kept(api):
     assert failed.output_text == "One two"
     with pytest.raises(openai.APIError, match="nodes died"):
         list(api.responses.retrieve(response.id, stream=True))
+
+
+def test_a_background_prompt_counts_against_the_limit_while_it_waits(redis, tmp_path):
+    (path := tmp_path / "t").write_text("tenants: [{name: a, keys: ['-'], tokens_per_minute: 300}]")
+    metrics = TenantMetrics(MODEL_NAME, CollectorRegistry(), file := TenantFile(path), len)
+    with router(redis, "limited", tenancy=Tenancy(file, MemoryBudgets(lambda: 0), metrics)) as api:
+        api.say(FOREVER)  # and a scripted fleet never reports a prompt as sent
+        create(api, " word" * 200, background=True)
+        with pytest.raises(openai.RateLimitError):
+            create(api, " word" * 200, background=True)
 
 
 def test_a_record_that_cannot_be_taken_over_fails_with_the_cause(api, redis):

@@ -60,7 +60,16 @@ class ScriptedApi:
 
     ready = True
 
-    def __init__(self, folder, *, chat_template=None, context_tokens=2048, store=None, **settings):
+    def __init__(
+        self,
+        folder,
+        *,
+        chat_template=None,
+        context_tokens=2048,
+        store=None,
+        tenancy=None,
+        **settings,
+    ):
         self.tokenizer = Tokenizer.load(folder, chat_template)
         self.context_tokens, self.adapters = context_tokens, {}
         self.runs, self._reply_to = [], None
@@ -68,7 +77,7 @@ class ScriptedApi:
         settings = ApiSettings((MODEL_NAME,), **settings)
         checkpoint = Checkpoint.open(folder)
         self.app = create_app(
-            settings, checkpoint, self.tokenizer, self, CollectorRegistry(), store=store
+            settings, checkpoint, self.tokenizer, self, CollectorRegistry(), tenancy, store=store
         )
 
     def say(self, *script):
