@@ -191,19 +191,19 @@ class _Front:
             return answer if isinstance(answer, Reply) else json_response(answer)
 
         limits = self._settings.max_body_bytes, self._settings.upload_patience_s
-        with self._workers.place() as place:
+        tenant = bill.tenant.name if (bill := request.scope["bill"]) else ""
+        with self._workers.place(tenant) as place:
             data = await read_body(request, *limits, place.hold)
             context_tokens = self._fleet.context_tokens
             models = _models(self._settings, self._fleet, request)
-            tenant = bill.tenant.name if (bill := request.scope["bill"]) else ""
             if not (self._stored and endpoint.body is responses.ResponsesRequest):
-                return await place.run(prepare, tenant), data
+                return await place.run(prepare), data
             # No thread waits for the store.
-            body = await place.run(partial(parse_body, data, responses.ResponsesRequest), tenant)
+            body = await place.run(partial(parse_body, data, responses.ResponsesRequest))
             room = self._settings.max_body_bytes - len(data)
             history = await self._stored.history(request, body.previous_response_id, room)
             place.hold(len(data) + len(history))
-            return await place.run(partial(prepare, body, history), tenant), data
+            return await place.run(partial(prepare, body, history)), data
 
 
 def _caller(request: Request) -> Caller:

@@ -2,11 +2,11 @@
 
 import asyncio
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
@@ -28,12 +28,14 @@ class _Pool:
     threads: ThreadPoolExecutor
     free_bytes: int
     turns: defaultdict[str, asyncio.Semaphore]  # so that a tenant's flood queues behind itself
+    held: Counter[str] = field(default_factory=Counter)  # bytes, by tenant
 
 
 class Workers:
     """A pool for each size of body, so that none waits behind, or is refused for, far larger ones.
 
     Each pool's queue is bounded by the bytes of its bodies, from the moment that they arrive.
+    A tenant adds a body only while it holds less than is free, which leaves room for the next.
     """
 
     def __init__(self, bytes_a_pool: int) -> None:
@@ -48,8 +50,8 @@ class Workers:
         ]
 
     @contextmanager
-    def place(self) -> Iterator["Place"]:
-        place = Place(self._pools)
+    def place(self, tenant: str = "") -> Iterator["Place"]:
+        place = Place(self._pools, tenant)
         try:
             yield place
         finally:
@@ -59,22 +61,25 @@ class Workers:
 class Place:
     """One body's, in the pool that suits its size so far."""
 
-    def __init__(self, pools: list[_Pool]) -> None:
+    def __init__(self, pools: list[_Pool], tenant: str) -> None:
         self._pools, self._pool, self._bytes = pools, pools[0], 0
+        self._tenant = tenant
 
     def hold(self, size: int) -> None:
         self.leave()
-        self._pool = next(pool for pool in self._pools if size <= pool.largest_body)
+        pool = self._pool = next(pool for pool in self._pools if size <= pool.largest_body)
         size = max(size, _SMALL_BODY_BYTES)
-        if size > self._pool.free_bytes:
+        if size > pool.free_bytes or (self._tenant and pool.held[self._tenant] >= pool.free_bytes):
             raise RequestError("the router's queue is full", code="overloaded", status=429)
-        self._pool.free_bytes -= size
+        pool.free_bytes -= size
+        pool.held[self._tenant] += size
         self._bytes = size
 
     def leave(self) -> None:
         self._pool.free_bytes += self._bytes
+        self._pool.held[self._tenant] -= self._bytes
         self._bytes = 0
 
-    async def run(self, work: Callable[[], T], tenant: str = "") -> T:
-        async with self._pool.turns[tenant] if tenant else nullcontext():
+    async def run(self, work: Callable[[], T]) -> T:
+        async with self._pool.turns[self._tenant] if self._tenant else nullcontext():
             return await asyncio.get_running_loop().run_in_executor(self._pool.threads, work)
