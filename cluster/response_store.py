@@ -202,6 +202,12 @@ class ResponseStore:
         tokens = [int.from_bytes(packed[at : at + 4], "little") for at in range(0, len(packed), 4)]
         return lease, Unfinished(response, body, history, request, int(cached_tokens), tokens)
 
+    async def answers(self) -> bool:
+        try:
+            return bool(await self._call(self._redis.ping))
+        except RequestError:
+            return False
+
     async def warn_if_it_evicts(self) -> None:
         memory: dict[str, Any] = await self._call(lambda: self._redis.info("memory"))
         if memory.get("maxmemory") and (policy := memory.get("maxmemory_policy")) != "noeviction":

@@ -8,7 +8,7 @@ from dataclasses import replace
 import msgspec
 from prometheus_client import Counter
 
-from ...cluster.response_store import Lease, ResponseStore, Unfinished
+from ...cluster.response_store import LEASE_S, Lease, ResponseStore, Unfinished
 from ...common.errors import RequestError
 from ...protocol.generation import Request
 from ...text.request_builder import RequestBuilder
@@ -59,9 +59,11 @@ class Background:
         with suppress(RequestError):
             await self._store.warn_if_it_evicts()
         while True:
-            with suppress(RequestError):
+            try:
                 while self._fleet.ready and (claimed := await self._store.claim()):
                     await self._take_over(*claimed)
+            except RequestError:
+                await self._wait_out_outage()
             await asyncio.sleep(_SWEEP_S)
 
     async def hand_over(self) -> None:
@@ -69,6 +71,12 @@ class Background:
             task.cancel()
         if self.running:
             await asyncio.wait(self.running, timeout=_HAND_OVER_S)
+
+    async def _wait_out_outage(self) -> None:
+        """It ends every lease, so the routers that live get the time to renew theirs."""
+        while not await self._store.answers():
+            await asyncio.sleep(_SWEEP_S)
+        await asyncio.sleep(LEASE_S)
 
     async def _take_over(self, lease: Lease, stored: Unfinished) -> None:
         request_id = lease.response_id.removeprefix("resp_")

@@ -16,9 +16,9 @@ from batonkv.router.stored.responses import StoreSettings
 from batonkv.router.tenancy.file import TenantFile
 from batonkv.router.tenancy.metrics import TenantMetrics
 from batonkv.router.tenancy.tenancy import Tenancy
-from support.fleet import eventually
+from support.fleet import Server, eventually
 from support.models import REAL_MODEL
-from support.redis import RedisServer
+from support.redis import PASSWORD, RedisServer
 from support.scripted import MODEL_NAME, ScriptedApi
 from support.templates import TOOL_TEMPLATES
 
@@ -277,6 +277,23 @@ def test_a_failing_store_costs_no_reply(fault, monkeypatch, caplog):
         redis.start() if fault == "down" else redis.client.config_set("maxmemory", 0)
         eventually(lambda: create(api).store)
         assert api.responses.cancel(running.id).status == "cancelled"
+
+
+def test_after_an_outage_a_living_router_keeps_its_responses(monkeypatch):
+    monkeypatch.setattr(redis_client, "_REST_S", 0.05)
+    monkeypatch.setattr("batonkv.router.stored.background._SWEEP_S", 0.01)
+    monkeypatch.setattr("batonkv.router.stored.background.LEASE_S", FOREVER)
+    with RedisServer() as redis, router(redis.start(), "alone") as api:
+        key = key_of(stalled(api, redis, "One"))
+        owner, queue = redis.client.hmget(key, "owner", "queue")
+        redis.client.config_set("requirepass", "another")  # our own connection stays
+        redis.client.client_kill_filter(_type="normal", skipme=True)
+        errors = "batonkv_response_store_errors_total"
+        eventually(lambda: Server(api.url).metric(errors) > 5)
+        redis.client.zadd(queue, {key: 0})  # as after a long outage
+        redis.client.config_set("requirepass", PASSWORD)
+        eventually(lambda: redis.client.zscore(queue, key))
+        assert redis.client.hget(key, "owner") == owner and len(api.runs) == 1
 
 
 def test_a_store_that_evicts_is_warned_of(caplog):
