@@ -16,7 +16,7 @@ import uvloop
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 
 from ..common.errors import StartupError
-from ..common.sockets import listen
+from ..common.sockets import allow_many_sockets, listen
 from ..common.tls import Tls
 from .connection import HttpConnection
 from .flags import IDLE_TIMEOUT_S, ProcessFlags
@@ -29,6 +29,7 @@ Main = Callable[[socket.socket, asyncio.Event], Coroutine[Any, Any, None]]
 
 def run_process(name: str, flags: ProcessFlags, main: Main) -> NoReturn:
     """Run `main` with the HTTP socket, and an event that asks it to stop."""
+    allow_many_sockets()
     lifeline = None if flags.lifeline_fd is None else socket.socket(fileno=flags.lifeline_fd)
     if lifeline:
         threading.Thread(target=_die_with_launcher, args=[lifeline], daemon=True).start()

@@ -1,7 +1,9 @@
 """Opening a port, or saying why not."""
 
 import ipaddress
+import resource
 import socket
+from contextlib import suppress
 
 from .errors import StartupError
 
@@ -18,6 +20,13 @@ def listen(host: str, port: int) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listener.setblocking(False)
     return listener
+
+
+def allow_many_sockets() -> None:
+    """systemd and containerd start a process with room for 1,024, which idle clients can fill."""
+    with suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def bound_address(listener: socket.socket) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

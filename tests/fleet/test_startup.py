@@ -1,6 +1,7 @@
 """Starting and stopping, as someone at a terminal would."""
 
 import re
+import resource
 import shutil
 import signal
 import socket
@@ -50,6 +51,16 @@ def test_a_router_says_which_node_it_cannot_reach(tiny_model):
     url = f"http://127.0.0.1:{free_port()}"
     with Process("router", tiny_model, "--node", url) as front:
         eventually(lambda: f"cannot reach {url}" in front.log(), 180)
+
+
+def test_a_server_may_open_as_many_sockets_as_the_system_allows(tiny_model):
+    files = resource.RLIMIT_NOFILE
+    _, most = own = resource.getrlimit(files)
+    with ExitStack() as stack:
+        stack.callback(resource.setrlimit, files, own)
+        resource.setrlimit(files, (1000, most))
+        front = stack.enter_context(Process("router", tiny_model, "--node=http://127.0.0.1:1"))
+        eventually(lambda: resource.prlimit(front.process.pid, files) == (most, most))
 
 
 def test_ctrl_c_stops_a_router_that_waits_for_the_hub(tmp_path):
