@@ -1,12 +1,14 @@
 """A request's bytes to its typed body."""
 
 import json
+import json.scanner
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from ...common.errors import RequestError
 from ...text.checked import bad_field, check_values, convert
 
 _MAX_BRACKETS = 500_000  # millions of lists would hold the GIL, and so every stream, for seconds
+_MANY_QUOTES = 100_000
 
 
 class Body(Protocol):
@@ -28,7 +30,7 @@ def parse_body(data: bytes | bytearray, kind: type[B]) -> B:
         raise RequestError(f"the body has more than {_MAX_BRACKETS} opening brackets")
     try:
         text = data.decode(json.detect_encoding(data), "surrogateescape")
-        fields = json.loads(text, parse_int=_integer)
+        fields = _decoder(data).decode(text)
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     except RecursionError:
@@ -48,6 +50,14 @@ def parse_body(data: bytes | bytearray, kind: type[B]) -> B:
     return convert(kept, kind)
 
 
+def _decoder(data: bytes | bytearray) -> json.JSONDecoder:
+    """One that lets other threads run. The parser in C does so only where it calls Python."""
+    decoder = json.JSONDecoder(parse_int=_integer, parse_float=_real)
+    if data.count(b'"') > _MANY_QUOTES:  # it has no hook for strings
+        decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    return decoder
+
+
 def _has_history(fields: dict[str, Any]) -> bool:
     """Broken text in an opening question is refused. Later, a client could never take it back."""
     turns = fields.get("messages") or fields.get("input")
@@ -55,6 +65,10 @@ def _has_history(fields: dict[str, Any]) -> bool:
         isinstance(turn, dict) and turn.get("role") not in ("system", "developer", "user")
         for turn in turns
     )
+
+
+def _real(digits: str) -> float:
+    return float(digits)
 
 
 def _integer(digits: str) -> int | float:
