@@ -76,11 +76,11 @@ class RequestBuilder:
     ) -> list[Job]:
         grammar = completion_grammar(self.tokenizer, options, extras.format_param)
         special = self.tokenizer.vocabulary.special_ids
-        jobs = []
+        jobs, banned = [], self._spellings(options.bad_words)
         for prompt in prompts:
             if isinstance(prompt, str):
                 prompt = self.encode(prompt, extras.add_special_tokens is not False, "prompt")
-            request = self._request(prompt, "prompt", options, extras, grammar)
+            request = self._request(prompt, "prompt", options, extras, grammar, banned)
             starts_text = not grammar and special.issuperset(prompt)
             jobs.append(Job(request, plain_reading(self.tokenizer, options, starts_text)))
         return jobs
@@ -89,7 +89,9 @@ class RequestBuilder:
         text = self.tokenizer.template.render(chat)
         prompt = self.encode(text, bool(extras.add_special_tokens), chat.param)
         form = ReplyForm.of_chat(self.tokenizer, chat, text, options, extras.format_param)
-        return Job(self._request(prompt, chat.param, options, extras, form.grammar), form.reading)
+        banned = self._spellings(options.bad_words)
+        request = self._request(prompt, chat.param, options, extras, form.grammar, banned)
+        return Job(request, form.reading)
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         # Tokenising takes many times the text's size in memory, so a hopeless text is not tried.
@@ -114,7 +116,13 @@ class RequestBuilder:
         return list(map(list, spellings))
 
     def _request(
-        self, prompt: list[int], param: str, options: Options, extras: Extras, grammar: str | None
+        self,
+        prompt: list[int],
+        param: str,
+        options: Options,
+        extras: Extras,
+        grammar: str | None,
+        bad_words: list[list[int]],
     ) -> Request:
         if not prompt:
             raise bad_field(param, "must hold at least one token")
@@ -153,7 +161,7 @@ class RequestBuilder:
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
             logit_bias=options.logit_bias,
-            bad_words=self._spellings(options.bad_words),
+            bad_words=bad_words,
             stop_token_ids=ends,
             logprobs=extras.logprobs,
             prompt_logprobs=extras.prompt_logprobs,

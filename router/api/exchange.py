@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import time
 from collections.abc import Coroutine, Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ _RUNS_AT_ONCE = 128  # or a request with many prompts would overflow a node's qu
 # One reply does this much, then lets the others have the event loop.
 _TOKENS_A_TURN = 128
 _BYTES_A_TURN = 256 << 10
+_SLOW_TOKEN_S = 0.0003  # as one is that rules out many long stop strings; it ends the turn
 _MAX_KEPT_BYTES = 1 << 30  # of a reply that is not streamed
 _TOKEN_BYTES, _SCORE_BYTES = 400, 100  # roughly what each takes in memory
 STREAM_HEADERS = {
@@ -134,8 +136,10 @@ class Exchange(Response):
                     token = await self._take_prompt_scores(index, token)
                 if self._tokens_this_turn >= _TOKENS_A_TURN:
                     await self._next_turn()
-                self._tokens_this_turn += 1
+                began = time.perf_counter()
                 delta = reader.read(token)
+                is_slow = time.perf_counter() - began > _SLOW_TOKEN_S
+                self._tokens_this_turn += _TOKENS_A_TURN if is_slow else 1
                 if reader.finished and not token.finish_reason:
                     run.stop_choice(token.choice)
                 reply.usage.output_tokens += 1

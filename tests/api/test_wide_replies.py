@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import time
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,6 +15,7 @@ from batonkv.router.api.dialect import Context
 from batonkv.router.api.exchange import Exchange
 from batonkv.router.api.openai import openai_error
 from batonkv.router.contract import Caller
+from batonkv.text.reader import ChoiceReader
 from batonkv.text.request_builder import RequestBuilder
 from batonkv.text.tokenizer import Tokenizer
 from support.models import ids
@@ -95,6 +98,21 @@ def test_a_backlog_of_tokens_is_read_in_turns_however_many_prompts_it_is_for(tin
     exchange = Measured(tiny_model, **fields)
     assert sum(len(choice["text"]) for choice in exchange.choices()) == 16 * 8 * 40
     assert exchange.most_tokens <= 256
+
+
+def test_a_token_that_is_slow_to_read_ends_the_turn(tiny_model, monkeypatch):
+    def slowly(reader, token, read=ChoiceReader.read):
+        time.sleep(0.001)
+        return read(reader, token)
+
+    monkeypatch.setattr(ChoiceReader, "read", slowly)
+    assert Measured(tiny_model, prompt="a", n=8, max_tokens=4).most_tokens == 1
+
+
+def test_bad_words_are_tokenised_once_for_all_prompts(tiny_model, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "encode", encode := Mock(return_value=[9]))
+    Measured(tiny_model, prompt=[[9]] * 100, max_tokens=1, bad_words=["bad"])
+    assert encode.call_count < 100
 
 
 @pytest.mark.parametrize(
