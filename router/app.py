@@ -1,11 +1,13 @@
 """The router's HTTP application: which routes exist, and how a request reaches the fleet."""
 
+import asyncio
 import random
 import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
@@ -102,7 +104,7 @@ def create_app(
         app.post(endpoint.path, summary=endpoint.summary)(front.handler(endpoint))
     describe_endpoints(app, ENDPOINTS, needs_key=bool(settings.api_keys or tenancy))
     _add_model_routes(app, settings, fleet)
-    _add_operator_routes(app, fleet, registry)
+    _add_operator_routes(app, fleet, registry, many_series=tenancy is not None)
     for kind in (RequestError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(
@@ -238,7 +240,9 @@ def _add_model_routes(app: FastAPI, settings: ApiSettings, fleet: Fleet) -> None
         return json_response(card(_served_name(name, list(_models(settings, fleet, request)))))
 
 
-def _add_operator_routes(app: FastAPI, fleet: Fleet, registry: CollectorRegistry) -> None:
+def _add_operator_routes(
+    app: FastAPI, fleet: Fleet, registry: CollectorRegistry, many_series: bool
+) -> None:
     @app.get("/health")
     async def health() -> Response:
         """200 while the router runs."""
@@ -254,7 +258,8 @@ def _add_operator_routes(app: FastAPI, fleet: Fleet, registry: CollectorRegistry
     @app.get("/metrics")
     async def metrics() -> Response:
         """The router's Prometheus metrics."""
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        page = await _page_in_a_thread(registry) if many_series else generate_latest(registry)
+        return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/cluster")
     async def cluster(request: Request) -> Response:
@@ -262,6 +267,13 @@ def _add_operator_routes(app: FastAPI, fleet: Fleet, registry: CollectorRegistry
         if (bill := request.scope["bill"]) and bill.tenant is not OPERATOR:
             raise RequestError("/cluster takes --api-key, not a tenant's key", status=403)
         return json_response(fleet.describe())
+
+
+async def _page_in_a_thread(registry: CollectorRegistry) -> bytes:
+    """A thousand tenants' takes half a second to write. Only the event loop may read the values."""
+    families = list(registry.collect())
+    snapshot: Any = SimpleNamespace(collect=lambda: families)
+    return await asyncio.to_thread(generate_latest, snapshot)
 
 
 def _models(settings: ApiSettings, fleet: Fleet, request: Request) -> dict[str, str]:
