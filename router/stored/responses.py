@@ -10,7 +10,6 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from ...cluster.response_store import ResponseStore
 from ...common.errors import RequestError
-from ...text.chat import JsonObject
 from ...text.checked import bad_field
 from ...text.reader import Delta
 from ...text.request_builder import RequestBuilder
@@ -25,6 +24,7 @@ from .following import Following
 from .work import ending_of
 
 _ID = re.compile(r"resp_[0-9a-f]{32}")
+_TRUE = msgspec.Raw(b"true")
 
 
 @dataclass(frozen=True)
@@ -119,15 +119,15 @@ class StoredResponses:
         response = await self._response(request, response_id)
         if stream.lower() == "false":
             return Response(response, media_type="application/json")
-        if not msgspec.json.decode(response, type=JsonObject).get("background"):
+        if _fields(response)["background"] != _TRUE:
             raise bad_field("stream", "only a background response can be streamed again")
         first = int(starting_after or -1) + 1
         return Following(self.store, _tenant(request), response_id, first, self._keep_alive_s)
 
     async def cancel(self, response_id: str, request: Request) -> Response:
         """Stop a background response. One that has ended is returned as it is."""
-        fields = msgspec.json.decode(await self._response(request, response_id), type=JsonObject)
-        if not fields.get("background"):
+        fields = _fields(await self._response(request, response_id))
+        if fields["background"] != _TRUE:
             raise RequestError("only a background response can be cancelled")
         cancelled = encode(fields | {"status": "cancelled"})
         if not (response := await self.store.cancel(_tenant(request), response_id, cancelled)):
@@ -148,6 +148,11 @@ class StoredResponses:
             if response:
                 return response
         raise _missing(response_id)
+
+
+def _fields(response: bytes) -> dict[str, msgspec.Raw]:
+    """Left as JSON, since decoding a client's largest `metadata` would hold the event loop."""
+    return msgspec.json.decode(response, type=dict[str, msgspec.Raw])
 
 
 def _tenant(request: Request) -> str:

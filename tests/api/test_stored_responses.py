@@ -100,6 +100,14 @@ def test_a_stored_history_gives_the_prompt_that_sending_it_would(api, stream, ba
     assert stored == api.prompt and "Tromsø" in stored and "rude" not in stored
 
 
+def test_a_stored_history_needs_no_new_input(api):
+    api.say("One")
+    api.responses.create(model=MODEL_NAME, previous_response_id=create(api).id)
+    assert "One" in api.prompt
+    with pytest.raises(openai.BadRequestError, match="input: must not be empty"):
+        api.responses.create(model=MODEL_NAME)
+
+
 def test_what_is_not_stored_or_is_deleted_leaves_nothing(api, redis):
     api.say("Hi")
     private, deleted = create(api, store=False), ended(api, create(api, background=True))

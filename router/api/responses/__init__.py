@@ -35,7 +35,7 @@ class ResponsesRequest(BlockBody, kw_only=True):
     }
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {"top_logprobs": (0,)}
 
-    input: str | list[InputItem]
+    input: str | list[InputItem] = field(default_factory=list)  # a stored history may be all
     instructions: str | None = None
     max_output_tokens: PositiveCount | None = None
     tools: list[ResponsesTool] = field(default_factory=list)
@@ -118,7 +118,7 @@ def prepare(body: ResponsesRequest, context: Context) -> ResponsesReply:
         store=has_store and body.store,
         background=body.background,
         previous_response_id=body.previous_response_id,
-        metadata=body.metadata,
+        metadata=msgspec.Raw(encode(body.metadata)),  # as objects, it could take 20 times as much
     )
     reply = ResponsesReply(job, body.stream, begun, toolbox.origins)
     if begun.store:
