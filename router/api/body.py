@@ -54,6 +54,7 @@ def _decoder(data: bytes | bytearray) -> json.JSONDecoder:
     """One that lets other threads run. The parser in C does so only where it calls Python."""
     decoder = json.JSONDecoder(parse_int=_integer, parse_float=_real)
     if data.count(b'"') > _MANY_QUOTES:  # it has no hook for strings
+        decoder.object_pairs_hook = lambda pairs: dict(pair for pair in pairs)  # likewise
         decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
     return decoder
 
