@@ -7,7 +7,6 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
@@ -258,7 +257,8 @@ def _add_operator_routes(
     @app.get("/metrics")
     async def metrics() -> Response:
         """The router's Prometheus metrics."""
-        page = await _page_in_a_thread(registry) if many_series else generate_latest(registry)
+        write = partial(generate_latest, registry)  # takes half a second for a thousand tenants
+        page = await asyncio.to_thread(write) if many_series else write()
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/cluster")
@@ -267,13 +267,6 @@ def _add_operator_routes(
         if (bill := request.scope["bill"]) and bill.tenant is not OPERATOR:
             raise RequestError("/cluster takes --api-key, not a tenant's key", status=403)
         return json_response(fleet.describe())
-
-
-async def _page_in_a_thread(registry: CollectorRegistry) -> bytes:
-    """A thousand tenants' takes half a second to write. Only the event loop may read the values."""
-    families = list(registry.collect())
-    snapshot: Any = SimpleNamespace(collect=lambda: families)
-    return await asyncio.to_thread(generate_latest, snapshot)
 
 
 def _models(settings: ApiSettings, fleet: Fleet, request: Request) -> dict[str, str]:

@@ -143,7 +143,8 @@ class LiveFleet:
         }
 
     def _count(self, role: Role) -> int:
-        return sum(view.info.role == role and not view.leaving for view in self.nodes.links)
+        views = list(self.nodes.links)  # a scrape may come from another thread
+        return sum(view.info.role == role and not view.leaving for view in views)
 
     def _groups(self, ticket: Ticket) -> list[Candidates]:
         request, outputs, last = ticket.request, ticket.outputs, ticket.last

@@ -44,7 +44,8 @@ class Shares:
                 place += 1
 
     def waiting_of(self, tenant: str) -> int:
-        shares = (level.shares.get(tenant) for level in self._levels.values())
+        levels = list(self._levels.values())  # a scrape comes from another thread
+        shares = (level.shares.get(tenant) for level in levels)
         return sum(share.turns.waiting for share in shares if share)
 
     def is_within_its_share(self, ticket: Ticket, places: int) -> bool:

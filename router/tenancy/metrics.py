@@ -53,7 +53,7 @@ class TenantMetrics(Collector):
         waiting = GaugeMetricFamily(
             "batonkv_tenant_requests_waiting", "Requests waiting for room.", labels=_LABELS
         )
-        for tenant, account in self._accounts.items():
+        for tenant, account in self._accounts.copy().items():  # this is not the event loop
             tokens.add_metric([self._model_name, tenant, "prompt"], account.prompt_tokens)
             tokens.add_metric([self._model_name, tenant, "cached"], account.cached_tokens)
             tokens.add_metric([self._model_name, tenant, "output"], account.output_tokens)
