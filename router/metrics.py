@@ -21,7 +21,7 @@ from .placement import Reason
 
 
 class Latencies(Collector):
-    """A histogram for the event loop alone. The library's locks cost too much for every token."""
+    """A histogram that only the event loop adds to. The library's locks cost too much a token."""
 
     def __init__(self, name: str, meaning: str, model_name: str, bounds_s: Sequence[float]) -> None:
         self._name, self._meaning, self._model_name = name, meaning, model_name
