@@ -112,7 +112,8 @@ router:
   envFrom: []
   extraVolumes: []
   extraVolumeMounts: []
-  # One without a securityContext or volumeMounts gets the main container's.
+  # Unless it has its own, each gets `securityContext`, and mounts /tmp, /models, the files of
+  # `clusterTls` and `extraVolumeMounts`.
   initContainers: []
   podAnnotations: {}
   podLabels: {}
@@ -150,7 +151,8 @@ nodes:
   envFrom: []
   extraVolumes: []
   extraVolumeMounts: []
-  # One without a securityContext or volumeMounts gets the main container's.
+  # Unless it has its own, each gets `securityContext`, and mounts /tmp, /models, the files of
+  # `clusterTls` and `extraVolumeMounts`.
   initContainers: []
   podAnnotations: {}
   podLabels: {}
