@@ -61,6 +61,9 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
         await race(self._answer(scope, receive), hang_up(receive))
+        while len(self._deltas) > _TOKENS_A_TURN:  # even freeing them all at once would be a stall
+            del self._deltas[-_TOKENS_A_TURN:]
+            await asyncio.sleep(0)
 
     async def _answer(self, scope: Scope, receive: Receive) -> None:
         reply = self._reply

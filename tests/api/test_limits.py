@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 
@@ -60,6 +61,15 @@ def test_health_answers_while_twenty_long_prompts_are_tokenised(tiny_model):
             assert api.http.get("/health").is_success
             assert not api.runs
         assert [post.result().json()["usage"]["prompt_tokens"] for post in posts] == [8000] * 20
+
+
+def test_health_answers_while_the_metrics_of_tenants_are_written(tiny_model, monkeypatch):
+    scripted = ScriptedApi(tiny_model, tenancy=Mock())
+    monkeypatch.setattr(
+        "batonkv.router.app.generate_latest", lambda _: scripted.http.get("/health").text
+    )
+    with scripted.serving() as api:
+        assert api.http.get("/metrics").json() == {"status": "ok"}
 
 
 def test_large_bodies_past_the_bound_get_a_429_and_hold_up_no_small_one(tiny_model):

@@ -71,6 +71,7 @@ class Measured:
             self.most_tokens = max(self.most_tokens, self._reply.usage.output_tokens - tokens)
             self.most_bytes = max(self.most_bytes, len(self.body) - size)
         answering.result()
+        self.freed_at_once = len(exchange._deltas)
 
     def choices(self):
         events = [line[6:] for line in self.body.split(b"\n") if line.startswith(b"data: {")]
@@ -97,7 +98,7 @@ def test_a_backlog_of_tokens_is_read_in_turns_however_many_prompts_it_is_for(tin
     fields = {"prompt": ["a"] * 16, "n": 8, "max_tokens": 40, "logprobs": 20, "stream": stream}
     exchange = Measured(tiny_model, **fields)
     assert sum(len(choice["text"]) for choice in exchange.choices()) == 16 * 8 * 40
-    assert exchange.most_tokens <= 256
+    assert exchange.most_tokens <= 256 and exchange.freed_at_once <= 256
 
 
 def test_a_token_that_is_slow_to_read_ends_the_turn(tiny_model, monkeypatch):
