@@ -13,6 +13,7 @@ import msgspec
 from ..cluster.discovery import Discovery
 from ..cluster.index import MemoryIndex
 from ..common.errors import ProtocolError, StartupError
+from ..common.http import PeerTransport
 from ..protocol.cluster import NodeInfo
 from ..protocol.connection import INFO_PATH, VERSION, Connection, proof_of
 from ..protocol.messages import Address, Holdings, Output, Report, ToRouter, Watch
@@ -61,7 +62,8 @@ class NodeLinks:
         headers = {"authorization": f"Bearer {proof_of(self._settings.secret, INFO_PATH)}"}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         # A proxy that is set for the model's download must not see traffic between our processes.
-        http = httpx.AsyncClient(headers=headers, limits=limits, timeout=3, trust_env=False)
+        transport = PeerTransport(limits=limits, trust_env=False)
+        http = httpx.AsyncClient(headers=headers, transport=transport, timeout=3, trust_env=False)
         try:
             async with http, asyncio.TaskGroup() as tasks:
                 async for self.urls in discovery.watch():
@@ -113,10 +115,7 @@ class NodeLinks:
         self.problems[url] = problem
 
     async def _describe(self, url: str, http: httpx.AsyncClient) -> NodeInfo:
-        try:
-            reply = await http.get(url + INFO_PATH)
-        except AttributeError as error:  # anyio's, on uvloop, if a node dies just as it accepts
-            raise httpx.ConnectError("the connection was reset") from error
+        reply = await http.get(url + INFO_PATH)
         if reply.status_code == 503:
             raise httpx.HTTPError("it is loading its model")
         if reply.status_code == 404:

@@ -5,13 +5,14 @@ from unittest.mock import Mock
 
 import httpx
 
+from batonkv.common.http import PeerTransport
 from batonkv.router.links import NodeLinks
 
 
-def test_a_node_that_dies_as_it_accepts_is_only_tried_again():
+def test_a_node_that_dies_as_it_accepts_is_only_tried_again(monkeypatch):
     url, links, attempts = "http://127.0.0.1:1", NodeLinks(Mock(), holdings=True), []
 
-    def reset(request):
+    async def reset(transport, request):
         attempts.append(links.problems.get(url))
         if len(attempts) == 2:
             links.urls = frozenset()
@@ -19,8 +20,9 @@ def test_a_node_that_dies_as_it_accepts_is_only_tried_again():
 
     async def keep():
         links.urls, links._keepers[url] = frozenset([url]), None
-        async with httpx.AsyncClient(transport=httpx.MockTransport(reset)) as http:
+        async with httpx.AsyncClient(transport=PeerTransport()) as http:
             await links._keep(url, http)
 
+    monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", reset)
     asyncio.run(keep())
     assert attempts == [None, "the connection was reset"]
