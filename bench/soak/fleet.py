@@ -43,11 +43,12 @@ class Server:
 
 
 class Fleet:
-    """Three routers, a prefill node, two decode nodes and Redis."""
+    """Three routers, a prefill node, two decode nodes, and a Redis for each of its two uses."""
 
     def __init__(self, model: str, node_flags: list[str], redis_server: str, logs: Path) -> None:
         redis_command = [redis_server, "--bind", "127.0.0.1", "--save", "", "--dir", str(logs)]
         self.redis = Server("redis", redis_command, logs)
+        self._store = Server("response-store", redis_command, logs)
 
         def start(name: str, command: str, *flags: str) -> Server:
             arguments = [command, model, f"--redis-url=redis://127.0.0.1:{self.redis.port}", *flags]
@@ -57,12 +58,13 @@ class Fleet:
         self._disk = logs / "disk"
         disk = f"--disk-cache-dir={self._disk}"
         self.nodes = [start(name, role, disk, *node_flags) for name, role in roles.items()]
-        urls = [f"--node={node.url}" for node in self.nodes]
+        flags = [f"--node={node.url}" for node in self.nodes]
+        flags += [f"--response-store=redis://127.0.0.1:{self._store.port}", "--response-expiry=300"]
         self.routers = [
-            start(f"router-{mode}", "router", f"--disaggregate={mode}", *urls)
+            start(f"router-{mode}", "router", f"--disaggregate={mode}", *flags)
             for mode in ("always", "auto")
         ]
-        self.routers.append(start("router-mortal", "router", *urls))
+        self.routers.append(start("router-mortal", "router", *flags))
 
     async def change_a_role(self, http: httpx.AsyncClient, random: Random) -> None:
         """As a router with `--rebalance` would, but whatever the load."""
@@ -106,6 +108,6 @@ class Fleet:
             await asyncio.sleep(0.2)
 
     def close(self) -> None:
-        for server in (self.redis, *self.nodes, *self.routers):
+        for server in (self.redis, self._store, *self.nodes, *self.routers):
             server.process.kill()
             server.process.wait()

@@ -12,4 +12,4 @@ def test_a_short_soak_loses_nothing(tiny_model, tmp_path):
     assert result.stdout, result.stderr
     report = json.loads(result.stdout)
     assert (report["failed"], report["wrong"], report["leaked_blocks"]) == ([], 0, 0)
-    assert report["faults"]["kill"] and report["resumes"]
+    assert report["faults"]["kill"] and report["resumes"] and report["background_responses"]

@@ -1,0 +1,57 @@
+"""The background responses of a soak, each followed to its end through whichever router is up."""
+
+import json
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+import httpx
+
+from ..load.words import Words
+from .questions import FailedRequestError
+
+
+@dataclass
+class Assignment:
+    input: str
+    max_output_tokens: int
+    seed: int
+    expected: str = ""
+
+    @classmethod
+    def make(cls, random: Random, longest_output: int) -> "Assignment":
+        seed = random.randrange(2**32)
+        return cls(Words(str(seed)).take(8), longest_output, seed)
+
+    async def begin(self, http: httpx.AsyncClient, url: str) -> "Follower":
+        body = {name: value for name, value in vars(self).items() if name != "expected"}
+        reply = await http.post(f"{url}/v1/responses", json=body | {"background": True})
+        if reply.is_error:
+            raise FailedRequestError(reply.text)
+        return Follower(reply.json()["id"])
+
+
+@dataclass
+class Follower:
+    response_id: str
+    events: list[dict[str, Any]] = field(default_factory=list)
+
+    async def read_on(self, http: httpx.AsyncClient, url: str) -> str:
+        """The whole text. If the connection breaks, call it again."""
+        query = {"stream": True} | ({"starting_after": len(self.events) - 1} if self.events else {})
+        url += f"/v1/responses/{self.response_id}"
+        async with http.stream("GET", url, params=query) as reply:
+            if reply.is_error:
+                raise FailedRequestError((await reply.aread()).decode())
+            async for line in reply.aiter_lines():
+                if line.startswith("data: {"):
+                    self.events.append(json.loads(line.removeprefix("data: ")))
+        return self._text()
+
+    def _text(self) -> str:
+        events, name = self.events, self.response_id
+        if not events or events[-1]["type"] not in ("response.completed", "response.incomplete"):
+            raise FailedRequestError(f"{name} ended with {events[-1:]}")
+        if [event["sequence_number"] for event in events] != list(range(len(events))):
+            raise FailedRequestError(f"{name} lost or repeated an event")
+        return "".join(event["delta"] for event in events if event["type"].endswith(".delta"))
