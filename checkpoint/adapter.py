@@ -72,9 +72,9 @@ class Adapter:
     digest: str  # of all that decides its maths, and so not of its name or place
 
     @classmethod
-    def open(cls, place: str | Path) -> "Adapter":
+    def open(cls, place: str | Path, download_dir: str | None = None) -> "Adapter":
         """A folder, or a name on the hub."""
-        files = ModelFiles(str(place))
+        files = ModelFiles(str(place), download_dir=download_dir)
         config_path = files.fetch(_CONFIG_FILE) / _CONFIG_FILE
         raw = {key: value for key, value in read_json(config_path).items() if value is not None}
         try:
@@ -100,7 +100,9 @@ def _refuse_other_options(raw: dict[str, Any]) -> None:
             raise ValueError(f"the adapter option {name}={value!r} is not supported")
 
 
-def open_adapters(modules: Iterable[str], taken: Iterable[str] = ()) -> dict[str, Adapter]:
+def open_adapters(
+    modules: Iterable[str], taken: Iterable[str] = (), download_dir: str | None = None
+) -> dict[str, Adapter]:
     """By name, from the values of `--lora-modules`. `taken` are the base model's names."""
     adapters: dict[str, Adapter] = {}
     for module in modules:
@@ -110,7 +112,7 @@ def open_adapters(modules: Iterable[str], taken: Iterable[str] = ()) -> dict[str
         if name in adapters or name in taken:
             raise StartupError(f"--lora-modules: the name {name} is used twice")
         try:
-            adapters[name] = Adapter.open(path)
+            adapters[name] = Adapter.open(path, download_dir)
         except StartupError as error:
             raise StartupError(f"--lora-modules {name}: {error}") from None
     return adapters

@@ -68,7 +68,7 @@ def run_router(
 
         checkpoint = finding.result()
         names, registry = tuple(process.served_model_name or [model]), new_registry()
-        adapters = open_adapters(process.lora_modules or [], taken=names)
+        adapters = open_adapters(process.lora_modules or [], names, source.download_dir)
         settings = FleetSettings(
             model_name=names[0],
             tokenizer_digest=tokenizer_digest(checkpoint.tokenizer_folder),

@@ -68,7 +68,7 @@ class RankGroup:
     ) -> "Engine":
         process, size, shard = self.process, self.node.tensor_parallel_size, None
         names = process.served_model_name or [self.model]
-        adapters = open_adapters(process.lora_modules or [], taken=names)
+        adapters = open_adapters(process.lora_modules or [], names, self.source.download_dir)
         from ...engine.engine import load_engine  # torch takes seconds, and probes must not wait
 
         settings = self._settings()

@@ -130,6 +130,7 @@ def test_an_adapter_is_served_by_its_name_on_the_hub(tiny_model, tmp_path):
     local = save_adapter(tiny_model, tmp_path / "local")
     published = with_files(local, tmp_path / "published", "adapter_model.bin", "optimizer.pt")
     flags = "--served-model-name=base", "--lora-modules", f"hub={MODEL}", f"local={local}"
+    flags += (f"--download-dir={tmp_path / 'downloads'}",)
     with Hub(main=published) as hub:
         env = environment(hub.url, tmp_path / "home") | {"HF_HUB_OFFLINE": "0"}
         with serve(tiny_model, *flags, env=env) as up:
@@ -138,6 +139,9 @@ def test_an_adapter_is_served_by_its_name_on_the_hub(tiny_model, tmp_path):
     texts = [reply.json()["choices"][0]["text"] for reply in replies]
     assert texts[0] == texts[1] != texts[2]
     assert fetched == {"adapter_config.json", "adapter_model.safetensors"}
+    assert [path.relative_to(tmp_path).parts[0] for path in tmp_path.glob("**/models--*/refs")] == [
+        "downloads"
+    ]
 
 
 def test_every_process_of_a_fleet_opens_the_model_alike(tiny_model, tmp_path):
