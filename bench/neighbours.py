@@ -19,8 +19,9 @@ from typing import Annotated, NamedTuple
 import typer
 import uvloop
 
+from ..common.sockets import allow_many_sockets
 from ..router.api.upload import MAX_BODY_BYTES
-from .processes import HOST, allow_many_sockets, running
+from .processes import HOST, running
 from .tables import Row, print_table
 
 _PATH = "/v1/completions"

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import resource
 import socket
 import sys
 import tempfile
@@ -23,12 +22,6 @@ def free_port() -> int:
         port = random.SystemRandom().randrange(12000, 32000)
         with suppress(OSError), socket.create_server((HOST, port)):
             return port
-
-
-def allow_many_sockets() -> None:
-    with suppress(ValueError, OSError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 @asynccontextmanager

@@ -12,8 +12,8 @@ import msgspec
 from msgspec import Struct
 
 from ...common.errors import StartupError
+from ...common.sockets import allow_many_sockets
 from ..latency import Outcome
-from ..processes import allow_many_sockets
 
 
 @dataclass(frozen=True)
