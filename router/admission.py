@@ -52,10 +52,13 @@ class Admission:
         while turn := self._next_turn(fleet, awaited):
             yield turn
 
-    def with_room(self, ticket: Ticket, nodes: list[NodeView]) -> list[NodeView]:
+    def with_room(self, ticket: Ticket, group: Candidates) -> Candidates:
         """Where an admitted request may be placed."""
         held = self._booked[ticket].node
-        return [node for node in nodes if node is held or self._takes(node, ticket)]
+        nodes = [node for node in group.generators if node is held or self._takes(node, ticket)]
+        if not nodes and held in group.spare:
+            return Candidates([held], [], group.holders)
+        return Candidates(nodes, group.prefillers, group.holders)
 
     def placed(self, ticket: Ticket, node: NodeView) -> None:
         self._unbook(ticket)
@@ -75,7 +78,9 @@ class Admission:
                 return ticket, False
             if self.shares.is_served(ticket) and _are_backlogged(groups, self._rooms):
                 continue  # its prompts would stand between the nodes and whoever comes next
-            nodes = [node for node in _generators(groups) if node not in awaited]
+            # Last come the prefill nodes that have no prompt to compute.
+            idle = [node for group in groups for node in group.spare if not node.load.queued_tokens]
+            nodes = [node for node in _generators(groups) + idle if node not in awaited]
             if node := next((node for node in nodes if self._takes(node, ticket)), None):
                 self.shares.admit(ticket)
                 self._book(ticket, node).unsent[ticket] = None

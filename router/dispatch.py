@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 from ..common.errors import RequestError
@@ -21,6 +21,7 @@ class Candidates:
     generators: list[NodeView]
     prefillers: list[NodeView]
     holders: list[NodeView]
+    spare: list[NodeView] = field(default_factory=list)  # prefillers that may generate when idle
 
 
 def candidates(
@@ -30,16 +31,20 @@ def candidates(
     *,
     under_way: bool,
     needs: frozenset[str] = frozenset(),
+    borrow: bool = False,
 ) -> list[Candidates]:
     """For a request of `known` tokens that may grow to `longest`. Empty if no node fits.
 
     Only the node that generates is told how to sample, so only it must list the `needs`.
     """
+
+    def can_generate(node: NodeView) -> bool:
+        # On a node with less room, the reply would be cut short.
+        return node.info.context_tokens >= longest and needs.issubset(node.info.features)
+
     fitting = [node for node in nodes if not node.leaving and node.info.context_tokens > known]
     generators = [node for node in fitting if node.info.role != "prefill"] or fitting
-    generators = [node for node in generators if needs.issubset(node.info.features)]
-    # On a node with less room, the reply would be cut short.
-    if not (generators := [node for node in generators if node.info.context_tokens >= longest]):
+    if not (generators := list(filter(can_generate, generators))):
         return []
     if not under_way and not (generators := _with_queue_room(generators)):
         raise RequestError("every node's queue is full", code="overloaded", status=429)
@@ -54,6 +59,8 @@ def candidates(
         for node in _with_queue_room(fitting):
             if node.info.role == "prefill" and node.fingerprint in groups:
                 groups[node.fingerprint].prefillers.append(node)
+                if borrow and can_generate(node):
+                    groups[node.fingerprint].spare.append(node)
     return list(groups.values())
 
 

@@ -47,7 +47,7 @@ class LiveFleet:
         self.nodes.on_change = self.queue.stir
         self.metrics.waiting.set_function(lambda: self.queue.admission.waiting)
         self.leaving = False
-        self._started = False
+        self._started = self._rebalancing = False
         self._heard_of: dict[str, str] = {}
         self.typical_output = TypicalOutput()
 
@@ -104,16 +104,17 @@ class LiveFleet:
                 break
         options = []
         for query, group in zip(lookups, groups, strict=True):
-            nodes = group.generators
-            if nodes := self.queue.admission.with_room(ticket, nodes) if admitted else nodes:
+            usable = self.queue.admission.with_room(ticket, group) if admitted else group
+            if nodes := usable.generators:
                 policy = self.settings.disaggregate
                 options.append(
-                    (query, place(query, nodes, group.prefillers, group.holders, policy))
+                    (query, place(query, nodes, usable.prefillers, group.holders, policy))
                 )
         return min(options, key=lambda option: option[1].seconds, default=None)
 
     async def rebalance(self) -> None:
-        rebalancer = Rebalancer()
+        """Roles take seconds to follow the load, so idle prefill nodes are borrowed meanwhile."""
+        rebalancer, self._rebalancing = Rebalancer(), True
         while True:
             await asyncio.sleep(SAMPLE_S)
             if change := rebalancer.sample(self.nodes.links):
@@ -158,7 +159,9 @@ class LiveFleet:
         if request.adapter:
             nodes = [view for view in nodes if request.adapter in view.info.adapters.values()]
         # Whether queues are full is for admission to say.
-        groups = candidates(nodes, known, longest, under_way=True, needs=request.features)
+        groups = candidates(
+            nodes, known, longest, under_way=True, needs=request.features, borrow=self._rebalancing
+        )
         if self.settings.disaggregate == "never":
             groups = [Candidates(group.generators, [], group.holders) for group in groups]
         # Other weights would go on in another voice, which is still better than not going on.

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from functools import partial
 from random import Random
 
 import pytest
@@ -11,7 +12,7 @@ from batonkv.router.contract import Caller
 from support.faults.rig import Rig
 from support.tags import TAG_VOCAB, expected_output
 
-NODES, CONTEXT, REQUESTS_A_SECOND = 6, 256, 3.2
+NODES, CONTEXT = 6, 256
 FIRST_TOKEN_S, EACH_TOKEN_S = 4.0, 0.15
 LONG_PROMPTS, LONG_REPLIES, MIXED = (200, 8), (16, 100), (90, 45)  # tokens in and out
 
@@ -28,7 +29,7 @@ async def is_on_time(fleet, request):
     return first_at - started <= FIRST_TOKEN_S and each_s <= EACH_TOKEN_S
 
 
-def replay(phases, phase_s, prefill, *, rebalance, routers=1, policy="auto"):
+def replay(phases, phase_s, prefill, *, rebalance, routers=1, policy="auto", per_second=3.2):
     """The share of requests that were on time, and each phase's last count of prefill nodes."""
     rig, random, requests, splits = Rig(context=CONTEXT), Random(1), [], []
 
@@ -47,7 +48,7 @@ def replay(phases, phase_s, prefill, *, rebalance, routers=1, policy="auto"):
                 request = Request(prompt=prompt, sampling=Sampling(max_tokens=max_tokens, seed=0))
                 fleet = rig.routers[len(requests) % routers]
                 requests.append(asyncio.create_task(is_on_time(fleet, request)))
-                await asyncio.sleep(random.expovariate(REQUESTS_A_SECOND))
+                await asyncio.sleep(random.expovariate(per_second))
             splits.append(sum(view.info.role == "prefill" for view in fleet.nodes.links))
         await asyncio.gather(*requests)
 
@@ -56,16 +57,32 @@ def replay(phases, phase_s, prefill, *, rebalance, routers=1, policy="auto"):
     return sum(each.result() for each in requests) / len(requests), splits, changes
 
 
+falls_short = pytest.mark.xfail(strict=True, reason="a fixed split is still mostly on time")
+
+
 @pytest.mark.real  # a sweep of several minutes
-@pytest.mark.parametrize(("policy", "gain"), [("auto", 1.0), ("always", 1.3)])
-def test_on_a_swinging_load_it_beats_every_fixed_split(policy, gain):
-    """Under `auto`, a fixed split's decode nodes already take on what prefill nodes cannot."""
-    trace = [LONG_PROMPTS, LONG_REPLIES], 240
-    fixed = [replay(*trace, n, rebalance=False, policy=policy)[0] for n in range(NODES)]
-    moving, splits, changes = replay(*trace, 3, rebalance=True, policy=policy)
-    print(f"{policy}: {moving:.0%} against", *(f"{s:.0%}" for s in fixed), splits, changes)
-    unsplit, *split = fixed
-    assert moving > unsplit and moving > gain * max(split)
+@pytest.mark.parametrize(
+    ("policy", "per_second"),
+    [
+        pytest.param("auto", 3.2, marks=falls_short),
+        pytest.param("auto", 3.6, marks=falls_short),
+        ("auto", 3.8),
+        ("always", 3.2),
+    ],
+)
+def test_on_a_swinging_load_it_beats_every_fixed_split(policy, per_second):
+    play = partial(replay, [LONG_PROMPTS, LONG_REPLIES], 240, policy=policy, per_second=per_second)
+    unsplit, *split = (play(prefill, rebalance=False)[0] for prefill in range(NODES))
+    moving = play(3, rebalance=True)[0]
+    print(f"{policy}, {per_second}: {moving:.1%} against {max(split):.1%}; unsplit {unsplit:.1%}")
+    assert moving > unsplit and moving > 1.3 * max(split)
+
+
+def test_an_idle_prefill_node_generates_what_the_decode_nodes_have_no_room_for():
+    """Five decode nodes are too few for this load, and the last prefill node keeps its role."""
+    play = partial(replay, [LONG_REPLIES], 60, 1, per_second=4.6)
+    (fixed, *_), (on_time, splits, _) = play(rebalance=False), play(rebalance=True)
+    assert splits == [1] and on_time > 1.3 * fixed
 
 
 def test_two_routers_follow_a_swing_with_no_change_to_spare():

@@ -39,6 +39,8 @@ class Simulation:
             )
             # Expecting too little lets in more than fits, as a change in the traffic would.
             fleet.queue.admission.replies.tokens = random.choice([1, 256])
+            if rig.seed % 5 == 1:
+                fleet.process.start(fleet.rebalance())
         rig.lost_index_updates = 0.1
         rig.network.late_writes, rig.network.damaged_writes = random.choice([0, 0.1, 0.3]), 0.03
         clients = [self._client(random.choice(rig.routers)) for _ in range(random.randint(4, 12))]
