@@ -16,6 +16,7 @@ from .view import NodeView
 
 _LOOK_AHEAD = 16  # parties, for one that can use a node which those before it cannot
 _BACKLOG_S = 1.0  # of prompts; enough to keep a node busy
+_LENT = 0.75  # of a prefill node's seats and blocks, at most
 
 
 class Admission:
@@ -78,8 +79,7 @@ class Admission:
                 return ticket, False
             if self.shares.is_served(ticket) and _are_backlogged(groups, self._rooms):
                 continue  # its prompts would stand between the nodes and whoever comes next
-            # Last come the prefill nodes that have no prompt to compute.
-            idle = [node for group in groups for node in group.spare if not node.load.queued_tokens]
+            idle = [n for group in groups for n in group.spare if self._can_lend(n, ticket)]
             nodes = [node for node in _generators(groups) + idle if node not in awaited]
             if node := next((node for node in nodes if self._takes(node, ticket)), None):
                 self.shares.admit(ticket)
@@ -89,6 +89,16 @@ class Admission:
             if all(node in awaited or node.info.role == "prefill" for node in fleet):
                 break
         return None
+
+    def _can_lend(self, node: NodeView, ticket: Ticket) -> bool:
+        """A prefill node with no prompt to compute, which would still have room for the next."""
+        info, load, room = node.info, node.load, self._rooms.get(node)
+        if load.queued_tokens or (room and room.unsent):
+            return False
+        tokens = ticket.tokens + ticket.choices * self.replies.left(ticket)
+        blocks = load.active_blocks + tokens / info.fingerprint.block_size
+        seats = load.sequences + ticket.choices
+        return max(seats / info.max_num_seqs, blocks / info.num_blocks) <= _LENT
 
     def _takes(self, node: NodeView, ticket: Ticket) -> bool:
         if room := self._rooms.get(node):

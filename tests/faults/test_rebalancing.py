@@ -57,7 +57,11 @@ def replay(phases, phase_s, prefill, *, rebalance, routers=1, policy="auto", per
     return sum(each.result() for each in requests) / len(requests), splits, changes
 
 
-falls_short = pytest.mark.xfail(strict=True, reason="a fixed split is still mostly on time")
+class TooSmallAGainError(Exception):
+    pass
+
+
+falls_short = pytest.mark.xfail(strict=True, raises=TooSmallAGainError, reason="the load is light")
 
 
 @pytest.mark.real  # a sweep of several minutes
@@ -75,7 +79,9 @@ def test_on_a_swinging_load_it_beats_every_fixed_split(policy, per_second):
     unsplit, *split = (play(prefill, rebalance=False)[0] for prefill in range(NODES))
     moving = play(3, rebalance=True)[0]
     print(f"{policy}, {per_second}: {moving:.1%} against {max(split):.1%}; unsplit {unsplit:.1%}")
-    assert moving > unsplit and moving > 1.3 * max(split)
+    assert moving > max(unsplit, *split)
+    if moving <= 1.3 * max(split):
+        raise TooSmallAGainError
 
 
 def test_an_idle_prefill_node_generates_what_the_decode_nodes_have_no_room_for():
@@ -83,6 +89,29 @@ def test_an_idle_prefill_node_generates_what_the_decode_nodes_have_no_room_for()
     play = partial(replay, [LONG_REPLIES], 60, 1, per_second=4.6)
     (fixed, *_), (on_time, splits, _) = play(rebalance=False), play(rebalance=True)
     assert splits == [1] and on_time > 1.3 * fixed
+
+
+def test_a_borrowed_node_keeps_a_seat_for_prompts_whatever_the_routers():
+    rig, most = Rig(context=CONTEXT), 0
+
+    async def scenario():
+        nonlocal most
+        lender, _ = (rig.boot(role, 256, max_num_seqs=4) for role in ("prefill", "decode"))
+        for _ in range(2):
+            fleet = await rig.router()
+            fleet.process.start(fleet.rebalance())
+        requests = []
+        for turn in range(16):
+            request = Request(
+                prompt=[turn % TAG_VOCAB, 1], sampling=Sampling(max_tokens=200, seed=0)
+            )
+            requests.append(asyncio.create_task(is_on_time(rig.routers[turn % 2], request)))
+            await asyncio.sleep(0.6)
+            most = max(most, lender.core.load().sequences)
+        await asyncio.gather(*requests)
+
+    rig.play(scenario())
+    assert most == 3
 
 
 def test_two_routers_follow_a_swing_with_no_change_to_spare():
