@@ -24,7 +24,7 @@ def install(target, **environment):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("compiler", [True, False])
+@pytest.mark.parametrize("compiler", [pytest.param(True, marks=pytest.mark.real), False])
 def test_an_installed_copy_answers_a_chat(tiny_model, tmp_path, monkeypatch, compiler):
     monkeypatch.chdir(tmp_path)
     site = tmp_path / "site"

@@ -58,6 +58,7 @@ def test_the_hand_off_benchmark_runs(tiny_model, capsys):
     assert all(f"role {role}" in printed for role in ("both", "prefill", "decode"))
 
 
+@pytest.mark.real
 def test_the_disk_benchmark_runs(tiny_model, capsys):
     disk.main(str(tiny_model), tokens=40, repeats=1)
     assert "From disk" in capsys.readouterr().out
