@@ -1,6 +1,19 @@
 """HTTP from one of our processes to another."""
 
+from typing import Any
+
 import httpx
+
+
+def peer_client(
+    timeout_s: float, *, base_url: str = "", headers: dict[str, str] | None = None, **options: Any
+) -> httpx.AsyncClient:
+    """`options` are the transport's."""
+    # A proxy that is set for the model's download must not see traffic between our processes.
+    transport = PeerTransport(trust_env=False, **options)
+    return httpx.AsyncClient(
+        base_url=base_url, headers=headers, transport=transport, timeout=timeout_s, trust_env=False
+    )
 
 
 class PeerTransport(httpx.AsyncHTTPTransport):

@@ -13,7 +13,7 @@ import msgspec
 from ..cluster.discovery import Discovery
 from ..cluster.index import MemoryIndex
 from ..common.errors import ProtocolError, StartupError
-from ..common.http import PeerTransport
+from ..common.http import peer_client
 from ..protocol.cluster import NodeInfo
 from ..protocol.connection import INFO_PATH, VERSION, Connection, proof_of
 from ..protocol.messages import Address, Holdings, Output, Report, ToRouter, Watch
@@ -61,9 +61,7 @@ class NodeLinks:
     async def run(self, discovery: Discovery) -> None:
         headers = {"authorization": f"Bearer {proof_of(self._settings.secret, INFO_PATH)}"}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        # A proxy that is set for the model's download must not see traffic between our processes.
-        transport = PeerTransport(limits=limits, trust_env=False)
-        http = httpx.AsyncClient(headers=headers, transport=transport, timeout=3, trust_env=False)
+        http = peer_client(timeout_s=3, headers=headers, limits=limits)
         try:
             async with http, asyncio.TaskGroup() as tasks:
                 async for self.urls in discovery.watch():

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from starlette.types import Receive, Scope, Send
 
-from ...common.http import PeerTransport
+from ...common.http import peer_client
 
 _SCRAPE_TIMEOUT_S = 2
 
@@ -28,10 +28,7 @@ class WithNodeMetrics:
         self, app: FastAPI, registry: CollectorRegistry, urls: Callable[[], Iterable[str]]
     ) -> None:
         self._app, self._registry, self._urls = app, registry, urls
-        transport = PeerTransport(trust_env=False)
-        self._http = httpx.AsyncClient(
-            transport=transport, trust_env=False, timeout=_SCRAPE_TIMEOUT_S
-        )
+        self._http = peer_client(_SCRAPE_TIMEOUT_S)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_scrape = scope["path"] in ("/metrics", f"{self._app.state.root_path}/metrics")

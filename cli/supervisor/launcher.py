@@ -13,7 +13,7 @@ import httpx
 
 from ...checkpoint.opening import open_model, pinned
 from ...common.errors import StartupError
-from ...common.http import PeerTransport
+from ...common.http import peer_client
 from ...common.machine import usable_cores
 from ...common.sockets import http_url, listen, local_host
 from ...protocol.connection import SECRET_VARIABLE
@@ -157,9 +157,7 @@ class _Launcher:
     async def _greet(self, chat_log: LogRelay | None, model: str, api_key: str | None) -> None:
         url = _url(self._router, self._scheme)
         # The port is our own, and the certificate names the address that clients use, not this one.
-        async with httpx.AsyncClient(
-            base_url=url, transport=PeerTransport(verify=False), trust_env=False, timeout=60
-        ) as http:
+        async with peer_client(timeout_s=60, base_url=url, verify=False) as http:
             while not self._ready:
                 await asyncio.sleep(0.02)
                 with suppress(httpx.HTTPError):
