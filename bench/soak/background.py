@@ -1,6 +1,5 @@
 """The background responses of a soak, each followed to its end through whichever router is up."""
 
-import json
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import httpx
 
 from ..load.words import Words
-from .questions import FailedRequestError
+from .questions import FailedRequestError, events_of
 
 
 @dataclass
@@ -41,11 +40,8 @@ class Follower:
         query = {"stream": True} | ({"starting_after": len(self.events) - 1} if self.events else {})
         url += f"/v1/responses/{self.response_id}"
         async with http.stream("GET", url, params=query) as reply:
-            if reply.is_error:
-                raise FailedRequestError((await reply.aread()).decode())
-            async for line in reply.aiter_lines():
-                if line.startswith("data: {"):
-                    self.events.append(json.loads(line.removeprefix("data: ")))
+            async for event in events_of(reply):
+                self.events.append(event)
         return self._text()
 
     def _text(self) -> str:

@@ -1,6 +1,7 @@
 """The requests of a soak, and whether a reply is the one that an undisturbed fleet gave."""
 
 import json
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any
@@ -18,6 +19,14 @@ NEAR_TIE = 1e-3
 
 class FailedRequestError(Exception):
     pass
+
+
+async def events_of(reply: httpx.Response) -> AsyncIterator[dict[str, Any]]:
+    if reply.is_error:
+        raise FailedRequestError((await reply.aread()).decode())
+    async for line in reply.aiter_lines():
+        if line.startswith("data: {"):
+            yield json.loads(line.removeprefix("data: "))
 
 
 @dataclass
@@ -50,14 +59,11 @@ class Question:
         outputs: list[list[int]] = [[] for _ in range(self.n)]
         body["cache_salt"] = cache_salt
         async with http.stream("POST", f"{url}/v1/completions", json=body) as reply:
-            if reply.is_error:
-                raise FailedRequestError((await reply.aread()).decode())
-            async for line in reply.aiter_lines():
-                if line.startswith("data: {"):
-                    if "error" in (event := json.loads(line.removeprefix("data: "))):
-                        raise FailedRequestError(line)
-                    for choice in event["choices"]:
-                        outputs[choice["index"]] += choice.get("token_ids") or []
+            async for event in events_of(reply):
+                if "error" in event:
+                    raise FailedRequestError(json.dumps(event))
+                for choice in event["choices"]:
+                    outputs[choice["index"]] += choice.get("token_ids") or []
         if any(len(output) != self.max_tokens for output in outputs):
             raise FailedRequestError(f"{list(map(len, outputs))} of {self.max_tokens} tokens came")
         return outputs
