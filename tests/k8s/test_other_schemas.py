@@ -6,6 +6,7 @@ have only validators. Both lack the CEL rules.
 
 import json
 import subprocess
+from copy import deepcopy
 
 import pytest
 
@@ -75,15 +76,21 @@ def complaints(manifest):
     return result.stderr if result.returncode else ""
 
 
+def spoilt(manifest, field):
+    """With an unknown field in that list, and with text in the list's place."""
+    misspelt, mistyped = deepcopy(manifest), deepcopy(manifest)
+    misspelt["spec"][field][0]["misspelt"] = 1
+    mistyped["spec"][field] = "text"
+    return misspelt, mistyped
+
+
 @pytest.mark.parametrize(("kind", "field"), LISTS.items())
 def test_an_object_fits_its_schema_and_a_spoilt_one_does_not(kind, field):
     manifests = objects_of(kind)
     assert {complaints(manifest) for manifest in manifests} == {""}
-    spec = manifests[0]["spec"]
-    spec[field][0]["misspelt"] = 1
-    assert f"unknown fields: spec/{field}/0/misspelt" in complaints(manifests[0])
-    spec[field] = "text"
-    assert "must be array" in complaints(manifests[0])
+    misspelt, mistyped = spoilt(manifests[0], field)
+    assert f"unknown fields: spec/{field}/0/misspelt" in complaints(misspelt)
+    assert "must be array" in complaints(mistyped)
 
 
 def path_of(manifest, api):
@@ -113,16 +120,15 @@ def test_the_api_server_takes_an_object_strictly_and_refuses_a_spoilt_one(api, k
 
     manifests = objects_of(kind, namespace=api.namespace)
     assert {refusal(manifest) for manifest in manifests} == {""}
-    spec = manifests[0]["spec"]
-    spec[field][0]["misspelt"] = 1
-    assert f'unknown field "spec.{field}[0].misspelt"' in refusal(manifests[0])
-    spec[field] = "text"
-    assert "must be of type array" in refusal(manifests[0])
+    misspelt, mistyped = spoilt(manifests[0], field)
+    assert f'unknown field "spec.{field}[0].misspelt"' in refusal(misspelt)
+    assert "must be of type array" in refusal(mistyped)
 
 
 def test_helm_installs_them_and_removes_them(plane, api):
+    paths = [path_of(objects_of(kind)[0], api) for kind in LISTS]
+
     def counts():
-        paths = (path_of(objects_of(kind)[0], api) for kind in LISTS)
         return [len(api.http.get(path).json()["items"]) for path in paths]
 
     assert not plane.helm(api, "install", "llm", CHART, values=VALUES).stderr

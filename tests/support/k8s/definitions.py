@@ -1,6 +1,6 @@
 """Other projects' custom resources, defined by the schemas in their releases' own definitions.
 
-No registry has those files whole. These releases of kubernetes-models hold each one's schema as
+Those files are not fetched whole. These releases of kubernetes-models hold each one's schema as
 JSON, without its `x-kubernetes-` extensions, and so without its CEL rules.
 """
 
