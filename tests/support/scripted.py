@@ -79,6 +79,7 @@ class ScriptedApi:
         self.app = create_app(
             settings, checkpoint, self.tokenizer, self, CollectorRegistry(), tenancy, store=store
         )
+        self._stored = self.app.state.stored if store else None  # a test may wrap the app
 
     def say(self, *script):
         """Each part is text, a token id, seconds to pause (a float), or an error to raise."""
@@ -125,7 +126,7 @@ class ScriptedApi:
             thread.join()
 
     async def _serve(self, server, listener):
-        stored = getattr(self.app.state, "stored", None)
+        stored = self._stored
         sweeping = stored and asyncio.create_task(stored.background.run())
         await server.serve([listener])
         if stored:
