@@ -10,8 +10,9 @@ from unittest.mock import Mock
 
 import pytest
 
+from batonkv.bench.processes import samples
 from batonkv.common.errors import RequestError
-from support.fleet import eventually, fleet
+from support.fleet import eventually, fleet, http
 from support.models import ids
 from support.scripted import ScriptedApi, stream_events
 
@@ -108,9 +109,15 @@ def test_the_most_prompts_that_a_request_may_hold_do_not_overflow_a_queue(tiny_m
 
 
 def test_a_client_that_stops_reading_delays_no_one_and_keeps_no_block(split_fleet):
+    def ended():
+        """A request is counted a moment after its client has the reply."""
+        page = http.get(f"{router.url}/metrics").text
+        return sum(samples(page, "batonkv_http_requests_total", {"route": TEXT, "status": "200"}))
+
     router, _, decode = split_fleet
-    ended = partial(router.metric, "batonkv_http_requests_total", route=TEXT, status="200")
+    earlier = ended()
     router.complete("a")
+    eventually(lambda: ended() > earlier)
     ended_before = ended()
     pauses = partial(router.metric, "batonkv_resumes_total", cause="paused")
     pauses_before = pauses()
@@ -124,7 +131,7 @@ def test_a_client_that_stops_reading_delays_no_one_and_keeps_no_block(split_flee
         eventually(lambda: pauses() > pauses_before, 300)
         with router.stream(ids(8), 20) as other:
             assert len(other.read().tokens[0]) == 20
-        eventually(lambda: decode.active_blocks() == 0)
+        eventually(lambda: decode.active_blocks() == 0 and ended() > ended_before)
         # The first reply is far larger than the sockets' buffers, so it has not ended.
         assert ended() == ended_before + 1
         assert connection.makefile("rb").read().count(b'"finish_reason":"length"') == 64
