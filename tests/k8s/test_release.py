@@ -265,6 +265,8 @@ def test_dashboards_and_alerts_show_a_fleet_that_is_short_of_kv(release, tmp_pat
         # Routers let in only what fits, but one request's choices can outgrow a pool together.
         with release.under_load(clients=4, max_tokens=200, n=3):
             wait(lambda: firing("BatonkvKvPressure") == firing("BatonkvPreemption") == decoders)
+            # A preempted request may find its blocks still cached, and recompute nothing.
+            wait(lambda: all(counters(n)[pod] > before[n][pod] for n in before for pod in decoders))
             assert not server.query('ALERTS{alertname="BatonkvRedisFailing"}')
             now = wait(scraped_moment)
             usage = panel("KV utilisation", time=now)
