@@ -5,12 +5,14 @@ returns. One layer's `kv` is a strided view, [block, kv_head, k|v, token, dim], 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor
+
+from .quantized import Weight
 
 Activation = Literal["silu", "gelu_tanh"]
 Matrix = TypeVar("Matrix")
@@ -71,8 +73,8 @@ class Backend(ABC, Generic[Matrix]):
         self.device = device
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Keep a host `weight` [outputs, inputs] in its dtype, laid out for the kernels."""
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """Keep a host `weight` [outputs, inputs] in its own width, laid out for the kernels."""
 
     @abstractmethod
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
@@ -93,8 +95,8 @@ class Backend(ABC, Generic[Matrix]):
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
 
     @abstractmethod
-    def pack_experts(self, weights: Tensor) -> Matrix:
-        """As `pack`, for [expert, outputs, inputs]. Only `mix_experts` can use the result."""
+    def pack_experts(self, weights: Iterable[Weight]) -> Matrix:
+        """As `pack`, for each expert's matrix in turn. Only `mix_experts` can use the result."""
 
     @abstractmethod
     def mix_experts(self, x: Tensor, scores: Tensor, experts: Experts[Matrix]) -> Tensor:

@@ -1,7 +1,9 @@
 """Plain PyTorch kernels: slow, obvious, and what every other backend is tested against."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,24 +11,43 @@ from torch.nn import functional
 
 from . import sampling
 from .backend import Activation, Backend, Batch, Experts, SamplingBatch
+from .quantized import Quantized, Weight
 
 
 class PlainMatrix(NamedTuple):
-    weight: Tensor
+    weight: Weight  # of experts: [expert, outputs, inputs], or one's rows after another's
     bias: Tensor | None
+    orders: Tensor | None = None  # of experts whose inputs are reordered: [expert, inputs]
+
+    def values(self, rows: slice | Tensor = slice(None)) -> Tensor:
+        if isinstance(self.weight, Quantized):
+            return self.weight.rows(rows).dequantize().to(self.weight.dtype)
+        return self.weight[rows]
+
+    def expert(self, index: int, count: int) -> Tensor:
+        if not isinstance(self.weight, Quantized):
+            return self.weight[index]
+        size, order = (
+            self.weight.shape[0] // count,
+            None if self.orders is None else self.orders[index],
+        )
+        own = self._replace(weight=replace(self.weight, order=order))
+        return own.values(slice(index * size, (index + 1) * size))
 
 
 class ReferenceBackend(Backend[PlainMatrix]):
     name = "reference"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> PlainMatrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> PlainMatrix:
         return PlainMatrix(weight.to(self.device), None if bias is None else bias.to(self.device))
 
     def embed(self, table: PlainMatrix, token_ids: Tensor) -> Tensor:
+        if isinstance(table.weight, Quantized):
+            return table.values(token_ids)
         return functional.embedding(token_ids, table.weight)
 
     def linear(self, x: Tensor, matrix: PlainMatrix) -> Tensor:
-        return functional.linear(x, matrix.weight, matrix.bias)
+        return functional.linear(x, matrix.values(), matrix.bias)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
         if add is not None:
@@ -42,19 +63,23 @@ class ReferenceBackend(Backend[PlainMatrix]):
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
 
-    def pack_experts(self, weights: Tensor) -> PlainMatrix:
-        return self.pack(weights)
+    def pack_experts(self, weights: Iterable[Weight]) -> PlainMatrix:
+        each: list[Any] = [weight.to(self.device) for weight in weights]
+        if not isinstance(each[0], Quantized):
+            return PlainMatrix(torch.stack(each), None)
+        orders = None if each[0].order is None else torch.stack([one.order for one in each])
+        return PlainMatrix(Quantized.stack(each), None, orders)
 
     def mix_experts(self, x: Tensor, scores: Tensor, experts: Experts[PlainMatrix]) -> Tensor:
         shares, chosen = scores.float().softmax(-1).topk(experts.per_token)
         if experts.renormalize:
             shares /= shares.sum(-1, keepdim=True)
-        out = torch.zeros_like(x, dtype=torch.float32)
+        out, count = torch.zeros_like(x, dtype=torch.float32), scores.shape[1]
         for expert in chosen.unique().tolist():
             rows, choices = torch.where(chosen == expert)
-            gates = functional.linear(x[rows], experts.gate_up.weight[expert])
+            gates = functional.linear(x[rows], experts.gate_up.expert(expert, count))
             gated = self.gated_activation(gates, experts.activation)
-            output = functional.linear(gated, experts.down.weight[expert])
+            output = functional.linear(gated, experts.down.expert(expert, count))
             out[rows] += output * shares[rows, choices, None]
         return out.to(x.dtype)
 

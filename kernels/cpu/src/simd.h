@@ -54,6 +54,9 @@ struct BFloat {
 struct Half {
   uint16_t bits;
 };
+struct Fp8 {  // E4M3
+  uint8_t bits;
+};
 
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLog2E = 1.44269504f;
@@ -147,6 +150,25 @@ ALWAYS_INLINE Vec widen(const Half* from) {
   Bits finite = (Bits)((Vec)(size << 13) * 0x1p112f);
   return (Vec)(finite | ((Bits)(size >= 0x7c00) & 0x7f800000) | (half & 0x8000) << 16);
 #endif
+}
+
+ALWAYS_INLINE Vec widen(const BFloat* from) {
+  return (Vec)(__builtin_convertvector(load<Shorts>(from), Bits) << 16);
+}
+
+// Moved into a half's places, its bits are a 256th of its value. A NaN reads as 480.
+ALWAYS_INLINE Vec widen(const Fp8* from) {
+#if defined(__AVX512F__)
+  Shorts extended = (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#elif defined(__AVX2__) && !defined(BATONKV_EMULATE_AVX512)
+  Shorts extended = (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from));
+#else
+  using Signed = int8_t __attribute__((vector_size(kLanes)));
+  Shorts extended = __builtin_convertvector(load<Signed>(from), Shorts);
+#endif
+  Half halves[kLanes];
+  store(halves, extended << 7 & 0xbf80);
+  return widen(halves) * 256.f;
 }
 
 // The first or the second of each of kLanes pairs.
