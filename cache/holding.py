@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 
 from ..protocol.hashing import BlockHash, chain_hashes
+from ..protocol.images import Image
 
 
 @dataclass(eq=False, slots=True)
@@ -11,6 +12,7 @@ class Holding:
     prompt_len: int
     root: BlockHash
     _: KW_ONLY
+    images: tuple[Image, ...] = ()
     cached_elsewhere: bool = False  # so its blocks go first in the eviction order when it is done
 
     blocks: list[int] = field(default_factory=list)  # replaced, never changed: steps share it
@@ -35,7 +37,9 @@ class Holding:
         hashed = len(self._hashes) * block_size
         if hashed + block_size <= len(self.tokens):
             parent = self._hashes[-1] if self._hashes else self.root
-            self._hashes += chain_hashes(parent, self.tokens[hashed:], block_size)
+            self._hashes += chain_hashes(
+                parent, self.tokens[hashed:], block_size, self.images, hashed
+            )
         return self._hashes
 
     def inherit_hashes(self, hashes: list[BlockHash]) -> None:

@@ -82,8 +82,9 @@ class Receiver:
         else:  # reserving before the job has started could leave two nodes waiting for each other
             size = self._block_size
             full = sequence.hashes(size)[: sequence.reusable // size]
-            rest = sequence.tokens[len(full) * size : sequence.reusable]
-            fetch.names = full + prefix_names(full[-1] if full else sequence.root, rest, size)
+            parent, first = full[-1] if full else sequence.root, len(full) * size
+            rest = sequence.tokens[first : sequence.reusable]
+            fetch.names = full + prefix_names(parent, rest, size, sequence.images, first)
             self._wire.open(fetch)
 
     def update(self, now: float) -> None:

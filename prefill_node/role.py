@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ..kvtransfer.holder import Holder, PinnedPrefix
 from ..kvtransfer.receiver import Receiver
 from ..protocol.hashing import prefix_names, root_hash
+from ..protocol.images import as_seen_by
 from ..protocol.messages import Prefill, Source
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Sequence, State
@@ -24,13 +25,17 @@ class PrefillRole:
 
     def submit(self, job: Prefill, source: Source | None, now: float, *, has_room: bool) -> None:
         root, size = root_hash(job.cache_salt, job.adapter), self._block_size
-        names = prefix_names(root, job.tokens, size)
+        images = as_seen_by(self._scheduler.settings.tower, job.cache_salt, job.images)
+        names = prefix_names(root, job.tokens, size, images)
         pin = self._holder.open(job.key, names[-1], now)
         pin.keeps = job.keeps
+        has_room &= not self._scheduler.images.problem(images)
         if not has_room or len(job.tokens) >= self._scheduler.settings.context_tokens:
             self._holder.extend(pin, [], 0, now, final=True)  # the decode node will compute it
             return
-        sequence = Sequence(job.tokens, len(job.tokens), root, job.priority, job.adapter)
+        sequence = Sequence(
+            job.tokens, len(job.tokens), root, job.priority, job.adapter, images=images
+        )
         sequence.inherit_hashes(names[: len(job.tokens) // size])
         self.jobs[job.key] = Job(sequence, pin)
         self._receiver.schedule(sequence, source, now)

@@ -53,6 +53,7 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     features: list[str] = []
     tier: str = "tuned"  # or general
     tls: bool = False  # on its peer and KV ports
+    tower: str = ""  # the digest of its vision tower
 
 
 class Rates(Struct, frozen=True):
@@ -61,6 +62,7 @@ class Rates(Struct, frozen=True):
     compute_tokens_per_s: float
     fetch_tokens_per_s: float
     decode_step_s: float
+    tower_token_s: float = 0.0  # the vision tower's time for one of an image's tokens
 
 
 class Load(Struct, frozen=True, kw_only=True):

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from .images import IMAGES, Image
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -46,11 +48,13 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: int = 0  # lower goes first
     cache_salt: str = ""
     adapter: str = ""  # a LoRA adapter's digest
+    images: tuple[Image, ...] = ()
 
     @property
     def features(self) -> frozenset[str]:
         """What a node must list in order to generate this rightly."""
-        return frozenset(["bad_words"] if self.sampling.bad_words else [])
+        used = {"bad_words": self.sampling.bad_words, IMAGES: self.images}
+        return frozenset(feature for feature, value in used.items() if value)
 
 
 class Logprobs(Struct, frozen=True, array_like=True):

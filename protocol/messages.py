@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from .cluster import Load, Role
 from .generation import Request, Token
 from .hashing import BlockHash
+from .images import Image
 
 Count = Annotated[int, Meta(ge=0)]
 
@@ -48,11 +49,25 @@ class Prefill(Message, frozen=True, tag="Prefill"):
     source: Source | None = None
     adapter: str = ""
     keeps: bool = False  # as in `Source`
+    images: tuple[Image, ...] = ()
 
 
 class Cancel(Message, frozen=True, tag="Cancel"):
     key: str
     choice: int | None = None
+
+
+class ImageWanted(Message, frozen=True, tag="ImageWanted"):
+    """The node has to compute one of an order's images."""
+
+    key: str
+    index: Count
+
+
+class ImageFile(Message, frozen=True, tag="ImageFile"):
+    key: str
+    index: Count
+    file: bytes
 
 
 class Watch(Message, frozen=True, tag="Watch"):

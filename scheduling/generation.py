@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from ..common.errors import RequestError, prompt_too_long
 from ..protocol.generation import FinishReason, Logprobs, Request, Token
 from ..protocol.hashing import root_hash
+from ..protocol.images import as_seen_by
 from .beams import Beam, BeamSearch
 from .scheduler import Scheduler
 from .sequence import Sequence
@@ -28,6 +29,7 @@ class Generation:
         self.resumed = any(outputs.values())
         self.sequences: dict[int, Sequence] = {}  # unfinished ones, by id
         self._scheduler, self._owners = scheduler, owners
+        self._images = as_seen_by(scheduler.settings.tower, request.cache_salt, request.images)
         self._unforked = [self._new_sequence(choice, tokens) for choice, tokens in outputs.items()]
         self.leader = self._unforked.pop(0)
         self.failure: RequestError | None = None
@@ -42,6 +44,7 @@ class Generation:
             prompt_len=len(request.prompt),
             root=root_hash(request.cache_salt, request.adapter),
             adapter=request.adapter,
+            images=self._images,
             priority=request.priority,
             sampling=request.sampling,
             choice=choice,
@@ -166,6 +169,8 @@ class Generations:
         known = len(request.prompt) + max(map(len, outputs.values()))
         if known >= self._scheduler.settings.context_tokens:
             raise prompt_too_long(known, self._scheduler.settings.context_tokens)
+        if problem := self._scheduler.images.problem(request.images):
+            raise RequestError(problem)
         if request.sampling.beam_search:  # it has sent nothing, so it always starts afresh
             self.active[key] = BeamGeneration(key, request, self._scheduler, self._owners)
         else:

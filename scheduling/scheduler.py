@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from ..cache.manager import CacheManager
 from .drafts import Drafter
+from .images import ImageGate
 from .sequence import Sequence, State
 from .settings import SchedulerSettings
 from .step import PENDING, Chunk, SampleRequest, Scoring, Step
@@ -21,7 +22,7 @@ class Scheduler:
             settings.num_blocks, settings.block_size, settings.enable_prefix_caching
         )
         self.pool = self.cache.pool
-        self.drafter = Drafter(settings, self.cache)
+        self.drafter, self.images = Drafter(settings, self.cache), ImageGate(settings)
         self.waiting: list[Sequence] = []  # both lists have the most important first
         self.admitted: list[Sequence] = []
         self.preemptions = 0
@@ -64,7 +65,7 @@ class Scheduler:
         if self._in_flight and self.drafter.awaits(*self._in_flight[0]):
             return None
         step, members = Step(), list[Sequence]()
-        self.starved = False
+        self.starved = self.images.crowded = False
         prompts = []
         # Streams go first, so that no prompt can take the whole budget from them.
         for sequence in tuple(self.admitted):
@@ -75,7 +76,7 @@ class Scheduler:
                     prompts.append(sequence)
         admitting = not self.starved
         for sequence in merge(prompts, tuple(self.waiting), key=_rank):
-            if self._is_full(step):
+            if self._is_full(step) or self.images.crowded:
                 break
             if sequence.state is State.WAITING and admitting:
                 prefix = self.cache.cached_prefix(sequence)
@@ -118,6 +119,8 @@ class Scheduler:
             return
         start, budget = sequence.planned, self.settings.max_num_batched_tokens - step.num_tokens
         count = backlog if backlog < budget else budget  # `min` costs a tenth of the whole call
+        if sequence.images and not (count := self.images.fit(sequence, count)):
+            return
         if needed := self.cache.blocks_to_write(sequence, start + count):
             if not self._make_room(sequence, needed):
                 return
@@ -125,6 +128,8 @@ class Scheduler:
                 step.copies.append(copy)
         tokens = [PENDING] if sequence.pending else sequence.tokens[start : start + count]
         chunk = Chunk(sequence.id, start, tokens, sequence.blocks, adapter=sequence.adapter)
+        if sequence.images:  # one with a grid shifts the positions of all that follows it
+            chunk.images = tuple(each for each in sequence.images if each.grid or each.end > start)
         if sequence.scores_prompt is not None and not sequence.pending:
             followers = sequence.tokens[start + 1 : start + count + 1]
             chunk.scoring = Scoring(followers, sequence.scores_prompt)

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from ..protocol.generation import Logprobs, Sampling
+from ..protocol.images import Image
 
 # In place of a token that the step before is still sampling.
 PENDING = -1
@@ -36,6 +37,7 @@ class Chunk(Struct):
     scoring: Scoring | None = None
     drafts: int = 0  # this many of the last tokens are guesses, and `draw` comes before them
     adapter: str = ""
+    images: tuple[Image, ...] = ()  # those of its sequence that bear on these tokens
 
     @property
     def end(self) -> int:
