@@ -9,15 +9,23 @@ from ..protocol.cluster import Fingerprint
 from .checkpoint import Checkpoint
 from .config import DType
 from .general import GeneralConfig
+from .quantization import Rounding
+
+_ROUNDING_VERSION = 1  # a release that rounds to other values must not share KV with this one
 
 
 def fingerprint(
-    checkpoint: Checkpoint, weights_digest: str, dtype: DType, block_size: int, kv_layout: str
+    checkpoint: Checkpoint,
+    weights_digest: str,
+    dtype: DType,
+    block_size: int,
+    kv_layout: str,
+    rounding: Rounding | None = None,
 ) -> Fingerprint:
     return Fingerprint(
         config=config_digest(checkpoint),
         tokenizer=tokenizer_digest(checkpoint.tokenizer_folder),
-        weights=weights_digest[:16],
+        weights=weights_digest[:16] + (f" as {rounding} v{_ROUNDING_VERSION}" if rounding else ""),
         dtype=dtype,
         block_size=block_size,
         kv_layout=kv_layout,

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from typer import BadParameter, Option
 
 from ..checkpoint.opening import ModelSettings
+from ..checkpoint.quantization import Rounding
 from ..kvtransfer.settings import TransportChoice
 from ..router.settings import Disaggregation
 
@@ -113,6 +114,9 @@ class EngineFlags:
         Literal["auto", "float32", "bfloat16", "float16"],
         Option(help="Of weights and KV. auto: float16 if stored so, else bfloat16."),
     ] = "auto"
+    quantization: Annotated[
+        Rounding | None, Option(help="Round a 16-bit checkpoint's matrices to this as they load.")
+    ] = None
     device: Annotated[str, Option(help="auto (a GPU if there is one), cpu, cuda or cuda:N.")] = (
         "auto"
     )

@@ -83,7 +83,8 @@ def load_engine(
             f"every rank; check its device, or use --kernels {backend.name}"
         )
     with room_for("the weights" if dummy else _describe_weights(checkpoint), device):
-        model = blueprint.build(Target(backend, getattr(torch, dtype), max_model_len, shard))
+        target = Target(backend, getattr(torch, dtype), max_model_len, shard, settings.quantization)
+        model = blueprint.build(target)
         lora = Adapters(model, adapters.values())
 
     token_bytes = own_shape.kv_bytes_per_token(dtype)
@@ -120,7 +121,9 @@ def load_engine(
         *(limits.num_blocks * limits.block_size / max_model_len, max_model_len),
     )
     kv_layout = backend.kv_layout + blueprint.kv_note
-    identity = fingerprint(checkpoint, model.weights_digest, dtype, limits.block_size, kv_layout)
+    identity = fingerprint(
+        checkpoint, model.weights_digest, dtype, limits.block_size, kv_layout, target.rounding
+    )
     return Engine(
         model.shape,
         runner,

@@ -2,6 +2,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..checkpoint.config import DType
+from ..checkpoint.quantization import Rounding
 
 
 @dataclass(frozen=True)
@@ -9,6 +10,7 @@ class EngineSettings:
     """None leaves a value to the model or the machine."""
 
     dtype: DType | Literal["auto"] = "auto"
+    quantization: Rounding | None = None
     device: str = "auto"
     kernels: str = "auto"
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"

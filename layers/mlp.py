@@ -1,6 +1,5 @@
 """Gated MLPs: a plain one, and a mixture of experts."""
 
-import torch
 from torch import Tensor
 
 from ..checkpoint.config import ExpertsConfig, ModelConfig
@@ -31,14 +30,14 @@ class Mixture:
         hidden, inner = config.hidden_size, experts.intermediate_size
         each = [_parts(loader, f"{name}.experts.{i}", hidden, inner) for i in range(experts.count)]
         gate_up, down = (
-            loader.backend.pack_experts(torch.stack([loader.stacked(*one) for one in every]))
+            loader.backend.pack_experts(loader.stacked(*one) for one in every)
             for every in zip(*each, strict=True)
         )
         self._experts = Experts(
             gate_up, down, experts.per_token, experts.renormalize, config.hidden_act
         )
         router = Part(f"{name}.gate", experts.count, hidden, ALL, ALL)
-        self._router, self._shard = loader.fixed_projection(router), loader.shard
+        self._router, self._shard = loader.fixed_projection(router, use="router"), loader.shard
 
     def __call__(self, x: Tensor, step: Pass) -> Tensor:
         scores = step.ops.linear(x, self._router.matrix)

@@ -42,14 +42,15 @@ class Decoder(Model):
         self._tables: dict[Rope | None, Tensor] = {}
         loader, vocab = Loader(weights, target), config.vocab_size
         rows = partial(Part, outputs=vocab, inputs=config.hidden_size, rows=self.shard.span(vocab))
-        self._embedding = loader.fixed_projection(rows("model.embed_tokens", columns=ALL))
+        table = rows("model.embed_tokens", columns=ALL)
+        self._embedding = loader.fixed_projection(table, use="vocabulary")
         self._blocks = [self.block(loader, index) for index in range(config.num_hidden_layers)]
         self._norm = RmsNorm(loader, config, "model.norm")
         self._norm.weight /= config.logits_scaling
         head = rows(self.head_name, columns=ALL)
         self._head = Projection((head,), self._embedding.matrix)
         if weights.has("lm_head.weight") or not config.tie_word_embeddings:
-            self._head = loader.fixed_projection(head)
+            self._head = loader.fixed_projection(head, use="vocabulary")
         self.projections = [*loader.adaptable, self._head]
         self.weights_digest, self.weight_bytes = weights.finish(), loader.loaded_bytes
 

@@ -19,7 +19,6 @@ SPECULATION = "the only drafts are n-grams, from --speculative-tokens N"
 REPLICAS = "run more nodes, with `batonkv serve --decode N` or `batonkv decode`"
 ONE_MACHINE = "a node's ranks share one machine; use --tensor-parallel-size"
 EXPERTS = "--tensor-parallel-size splits every expert among the ranks; leave it out"
-SIXTEEN_BITS = "weights are not quantised; serve a 16-bit checkpoint"
 
 # By what to do about any other value. A flag whose values are True or False is a switch.
 _ROWS: dict[str, dict[str, Any]] = {
@@ -78,7 +77,7 @@ _ROWS: dict[str, dict[str, Any]] = {
         "prefix-caching-hash-algo": NEVER,
     },
     "weights stay on the device; raise --tensor-parallel-size": {"cpu-offload-gb": ("0",)},
-    SIXTEEN_BITS: {"quantization": ("None",), "quantization-config": NEVER},
+    "use --quantization fp8, int8 or int4": {"quantization-config": NEVER},
     "models are read in Hugging Face's format; leave it out": {
         "tokenizer-mode": ("auto", "hf"),
         "config-format": ("auto", "hf"),

@@ -123,6 +123,7 @@ TRANSLATIONS: dict[str, Callable[[Any], Flags]] = {
     "max-model-len": _max_model_len,
     "max-num-batched-tokens": _count("max-num-batched-tokens"),
     "dtype": lambda text: {"dtype": {"half": "float16", "float": "float32"}.get(text, text)},
+    "quantization": lambda text: {"quantization": None if text == "None" else text},
     "load-format": _load_format,
     "log-level": lambda text: {"log-level": text.lower()},
     "lora-modules": _lora_modules,

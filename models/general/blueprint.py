@@ -84,6 +84,8 @@ def _build(
 ) -> Model:
     trial = Trial(survey)
     with _refusing(source.checkpoint):
+        if target.rounding:
+            raise UnservableError("--quantization needs the tuned tier")
         digest = "dummy" if dummy else digest_of(source.checkpoint.folder)
         network = made_up(source, target.dtype) if dummy else source.load(target.dtype)
         expected = None if dummy else trial.plain(network)
