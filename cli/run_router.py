@@ -6,16 +6,11 @@ import socket
 import sys
 from typing import Any
 
-from ..checkpoint.adapter import open_adapters
-from ..checkpoint.fingerprint import tokenizer_digest
-from ..checkpoint.opening import open_model
 from ..cluster.budgets import Budgets, MemoryBudgets
 from ..cluster.discovery import Discovery
 from ..common.errors import StartupError
 from ..common.garbage import settle_memory
-from ..protocol.connection import SECRET_VARIABLE
 from ..router.fleet import LiveFleet
-from ..router.settings import FleetSettings
 from ..router.tenancy.file import TenantFile
 from ..router.tenancy.metrics import TenantMetrics
 from ..router.tenancy.tenancy import Tenancy
@@ -34,8 +29,10 @@ def run_router(
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
     async def main(listener: socket.socket, stop: asyncio.Event) -> None:
-        from ..router.app import ApiSettings, create_app, parse_origins
-        from ..text.tokenizer import Tokenizer
+        from ..router.api.settings import ApiSettings, parse_origins
+        from ..router.app import create_app
+        from ..router.catalog import Catalog
+        from .served_model import Shared, open_served_model
 
         if router.rebalance and router.disaggregate == "never":
             raise StartupError(
@@ -59,64 +56,47 @@ def run_router(
 
             export = Export(router.otlp_traces_endpoint)
 
-        tenants = TenantFile(router.tenants, router.api_keys) if router.tenants else None
+        def waiting(tenant: str) -> int:
+            return fleet.queue.admission.shares.waiting_of(tenant)
+
+        registry, tenancy = new_registry(), None
+        if router.tenants:
+            tenants = TenantFile(router.tenants, router.api_keys)
+            name = (process.served_model_name or [model])[0]
+            metrics = TenantMetrics(name, registry, tenants, waiting)
+            tenancy = Tenancy(tenants, _budgets(process.redis_url), metrics)
+        shared = Shared(tls, redis)
         stopping = asyncio.create_task(stop.wait())
-        finding = asyncio.create_task(asyncio.to_thread(open_model, model, source, "tokenizer"))
-        await first_of(finding, stopping)
+        opening = asyncio.create_task(
+            asyncio.to_thread(open_served_model, model, source, process, router, shared)
+        )
+        await first_of(opening, stopping)
         if stop.is_set():
             return
 
-        checkpoint = finding.result()
-        names, registry = tuple(process.served_model_name or [model]), new_registry()
-        adapters = open_adapters(process.lora_modules or [], names, source.download_dir)
-        settings = FleetSettings(
-            model_name=names[0],
-            tokenizer_digest=tokenizer_digest(checkpoint.tokenizer_folder),
-            max_model_len=checkpoint.resolve_max_model_len(process.max_model_len),
-            secret=os.environ.get(SECRET_VARIABLE, "").strip(),
-            tls=tls,
-            adapters={name: adapter.digest for name, adapter in adapters.items()},
-            disaggregate=router.disaggregate,
-            silence_s=router.node_timeout,
-            node_wait_s=router.node_wait,
-            queue_timeout_s=router.queue_timeout,
-            startup_wait_s=router.startup_wait,
-        )
-        fleet = LiveFleet(settings, registry, redis)
-        tokenizer = Tokenizer.load(
-            checkpoint.tokenizer_folder,
-            router.chat_template,
-            router.tool_call_parser,
-            reasoning_parser=router.reasoning_parser,
-            trust_remote_code=source.trust_remote_code,
-            template_defaults=router.default_chat_template_kwargs,
-        )
+        served = opening.result()
+        fleet = served.fleet
+        assert isinstance(fleet, LiveFleet)
         api = ApiSettings(
-            names,
             router.api_keys,
             parse_origins(router.allowed_origins or []),
             root_path=router.root_path,
             node_headers=router.node_headers,
-            seed=router.seed,
         )
-        tenancy = None
-        if tenants:
-            waiting = fleet.queue.admission.shares.waiting_of
-            metrics = TenantMetrics(names[0], registry, tenants, waiting)
-            tenancy = Tenancy(tenants, _budgets(process.redis_url), metrics)
         tracer = export.tracer if export else None
-        store = None
+        stored = None
         if url := router.response_store:
-            from ..router.stored.responses import StoreSettings
+            from ..router.stored.responses import StoredResponses, StoreSettings
 
-            store = StoreSettings(url, router.response_expiry, names[0], settings.tokenizer_digest)
-        app = create_app(api, checkpoint, tokenizer, fleet, registry, tenancy, tracer, store)
+            stored = StoredResponses(StoreSettings(url, router.response_expiry), tenancy)
+            background = stored.add(served, fleet.settings.tokenizer_digest)
+        app = create_app(api, Catalog([served]), registry, tenancy, tracer, stored)
         settle_memory()
 
         upkeep = [asyncio.create_task(fleet.nodes.run(discovery))]
         upkeep += [asyncio.create_task(tenancy.run())] if tenancy else []
         upkeep += [asyncio.create_task(fleet.rebalance())] if router.rebalance else []
-        upkeep += [asyncio.create_task(app.state.stored.background.run())] if store else []
+        upkeep += [asyncio.create_task(background.run())] if stored else []
         front: Any = app
         if router.as_vllm:
             from .compat.one_server import WithNodeMetrics, until
@@ -128,8 +108,8 @@ def run_router(
         await first_of(http, *upkeep, stopping)
         fleet.leaving = server.should_exit = True
         await first_of(http, *upkeep)
-        if store:
-            await app.state.stored.background.hand_over()
+        if stored:
+            await background.hand_over()
         if tenancy:
             await tenancy.settle()
         if export:

@@ -15,6 +15,7 @@ from ...protocol.generation import Logprobs
 from ...text.chat import JsonObject
 from ...text.reader import Delta
 from ...text.request_builder import Job, RequestBuilder
+from ..served import ServedModel
 from .hosted import HostedTools
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class Context:
     request_id: str
     hosted_tools: HostedTools = field(default_factory=HostedTools)
     history: bytes | None = None  # with a response store: the JSON items before the body's input
+    served: ServedModel | None = None  # what `model` names
 
 
 class Reply(ABC):

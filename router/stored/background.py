@@ -11,12 +11,12 @@ from prometheus_client import Counter
 from ...cluster.response_store import LEASE_S, Lease, ResponseStore, Unfinished
 from ...common.errors import RequestError
 from ...protocol.generation import Request
-from ...text.request_builder import RequestBuilder
 from ..api.body import parse_body
 from ..api.dialect import Context, encode, reported
 from ..api.responses import ResponsesRequest, prepare
 from ..api.responses.reply import ModelResponse, ResponsesReply, failure_event, with_error
-from ..contract import Caller, Fleet, Run
+from ..contract import Caller, Run
+from ..served import ServedModel
 from ..tenancy.tenancy import Tenancy
 from .work import Work, failed_ending, split_events
 
@@ -30,14 +30,12 @@ class Background:
     def __init__(
         self,
         store: ResponseStore,
-        fleet: Fleet,
-        builder: RequestBuilder,
+        model: ServedModel,
         tenancy: Tenancy | None,
         takeovers: Counter,
     ) -> None:
-        self._store, self._fleet, self._tenancy, self._takeovers = store, fleet, tenancy, takeovers
-        # It serves only to read replies: the stored request has the prompt and its limits.
-        self._builder = replace(builder, context_tokens=2**31)
+        self._store, self._model, self._tenancy, self._takeovers = store, model, tenancy, takeovers
+        self._fleet = model.fleet
         self.running: set[asyncio.Task[None]] = set()
 
     async def begin(self, tenant: str, reply: ResponsesReply, body: bytes, caller: Caller) -> None:
@@ -94,7 +92,11 @@ class Background:
         self._start(work, lease, None)
 
     def _rebuild(self, stored: Unfinished, request: Request, caller: Caller) -> Work:
-        context = Context(self._builder, "", caller.request_id, history=stored.history)
+        # It serves only to read replies: the stored request has the prompt and its limits.
+        builder = replace(self._model.builder, context_tokens=2**31)
+        context = Context(
+            builder, "", caller.request_id, history=stored.history, served=self._model
+        )
         reply = prepare(parse_body(stored.body, ResponsesRequest), context)
         # Made anew, it would have another seed, and perhaps another date in its prompt.
         reply.jobs = [replace(reply.jobs[0], request=request)]

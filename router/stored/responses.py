@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 import msgspec
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client import Counter, Gauge
 
 from ...cluster.response_store import ResponseStore
 from ...common.errors import RequestError
 from ...text.checked import bad_field
 from ...text.reader import Delta
-from ...text.request_builder import RequestBuilder
 from ..api.dialect import encode, json_response
 from ..api.responses import NO_HISTORY
 from ..api.responses.reply import ResponsesReply
-from ..contract import Caller, Fleet
+from ..contract import Caller
+from ..served import ServedModel
 from ..tenancy.tenancy import Tenancy
 from ..tenancy.tenant import OPERATOR
 from .background import Background
@@ -31,33 +31,36 @@ _TRUE = msgspec.Raw(b"true")
 class StoreSettings:
     url: str
     expiry_s: int
-    model_name: str
-    tokenizer_digest: str
     keep_alive_s: float = 5.0
 
 
 class StoredResponses:
-    def __init__(
-        self,
-        settings: StoreSettings,
-        fleet: Fleet,
-        builder: RequestBuilder,
-        tenancy: Tenancy | None,
-        registry: CollectorRegistry,
-    ) -> None:
-        name, self._keep_alive_s = settings.model_name, settings.keep_alive_s
+    """A response's id and history do not depend on its model; who may go on with it does."""
+
+    store: ResponseStore  # the first model's serves for all but background work
+
+    def __init__(self, settings: StoreSettings, tenancy: Tenancy | None) -> None:
+        self._settings, self._tenancy, self._keep_alive_s = settings, tenancy, settings.keep_alive_s
+        self.backgrounds: dict[str, Background] = {}  # by model
+
+    def add(self, model: ServedModel, tokenizer_digest: str) -> Background:
+        """The caller runs what this returns."""
+        name, registry = model.name, model.registry
 
         def counter(metric: str, meaning: str) -> Counter:
             return Counter(metric, meaning, ["model_name"], registry=registry).labels(name)
 
         errors = counter("batonkv_response_store_errors", "Calls to the store that failed.")
         takeovers = counter("batonkv_background_takeovers", "Background responses taken over.")
-        fleet_name = f"{settings.tokenizer_digest}:{name}"
-        self.store = ResponseStore(settings.url, settings.expiry_s, fleet_name, errors)
-        self.background = Background(self.store, fleet, builder, tenancy, takeovers)
+        url, expiry_s = self._settings.url, self._settings.expiry_s
+        store = ResponseStore(url, expiry_s, f"{tokenizer_digest}:{name}", errors)
+        if not self.backgrounds:
+            self.store = store
+        background = self.backgrounds[name] = Background(store, model, self._tenancy, takeovers)
         Gauge(
             "batonkv_background_responses", "Unfinished here.", ["model_name"], registry=registry
-        ).labels(name).set_function(lambda: len(self.background.running))
+        ).labels(name).set_function(lambda: len(background.running))
+        return background
 
     async def history(self, request: Request, previous_id: str | None, room: int) -> bytes:
         """The items that lead up to a request's input, in at most `room` bytes."""
@@ -79,7 +82,12 @@ class StoredResponses:
         return history
 
     async def take(
-        self, request: Request, reply: ResponsesReply, body: bytes, caller: Caller
+        self,
+        request: Request,
+        model: ServedModel,
+        reply: ResponsesReply,
+        body: bytes,
+        caller: Caller,
     ) -> Response | None:
         """Answers for a background response. Any other is stored just before its reply ends."""
         tenant, begun = _tenant(request), reply.begun
@@ -94,7 +102,7 @@ class StoredResponses:
         if not begun.background:
             reply.before_end = save if begun.store else None
             return None
-        await self.background.begin(tenant, reply, body, caller)
+        await self.backgrounds[model.name].begin(tenant, reply, body, caller)
         if reply.stream:
             return Following(self.store, tenant, begun.id, 0, self._keep_alive_s)
         return json_response(begun)

@@ -13,7 +13,8 @@ from batonkv.router.api.body import parse_body
 from batonkv.router.api.completions import CompletionRequest
 from batonkv.router.api.dialect import Context, Reply, encode
 from batonkv.router.api.openai import openai_error
-from batonkv.router.app import ENDPOINTS, parse_origins
+from batonkv.router.api.settings import parse_origins
+from batonkv.router.app import ENDPOINTS
 from batonkv.text.request_builder import RequestBuilder
 from batonkv.text.tokenizer import Tokenizer
 from support.fleet import router

@@ -37,9 +37,9 @@ def redis():
 @contextmanager
 def router(redis, fleet_name, **settings):
     """Only routers of one `fleet_name` take each other's work over."""
-    store = StoreSettings(redis.url, 1000, fleet_name, "digest", keep_alive_s=0.05)
+    store = StoreSettings(redis.url, 1000, keep_alive_s=0.05)
     folder, template = find_model(REAL_MODEL, weights=False), TOOL_TEMPLATES["hermes"]
-    api = ScriptedApi(folder, chat_template=template, store=store, **settings)
+    api = ScriptedApi(folder, chat_template=template, store=store, name=fleet_name, **settings)
     with api.serving(), openai.OpenAI(base_url=f"{api.url}/v1", api_key="-", max_retries=0) as ai:
         api.responses = ai.responses
         yield api

@@ -13,7 +13,12 @@ from prometheus_client import CollectorRegistry
 
 from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.protocol.generation import Logprobs, Token
-from batonkv.router.app import ApiSettings, create_app
+from batonkv.router.api.settings import ApiSettings
+from batonkv.router.app import create_app
+from batonkv.router.catalog import Catalog
+from batonkv.router.served import ServedModel
+from batonkv.router.stored.responses import StoredResponses
+from batonkv.text.request_builder import RequestBuilder
 from batonkv.text.tokenizer import Tokenizer
 
 MODEL_NAME = "acme/tiny"
@@ -67,6 +72,7 @@ class ScriptedApi:
         chat_template=None,
         context_tokens=2048,
         store=None,
+        name=MODEL_NAME,
         tenancy=None,
         **settings,
     ):
@@ -74,12 +80,13 @@ class ScriptedApi:
         self.context_tokens, self.adapters = context_tokens, {}
         self.runs, self._reply_to = [], None
         self.say("Hi")
-        settings = ApiSettings((MODEL_NAME,), **settings)
-        checkpoint = Checkpoint.open(folder)
-        self.app = create_app(
-            settings, checkpoint, self.tokenizer, self, CollectorRegistry(), tenancy, store=store
-        )
-        self._stored = self.app.state.stored if store else None  # a test may wrap the app
+        checkpoint, registry = Checkpoint.open(folder), CollectorRegistry()
+        builder = RequestBuilder.of_model(checkpoint, self.tokenizer)
+        self.model = ServedModel((name, MODEL_NAME), checkpoint, builder, self, registry)
+        stored = store and StoredResponses(store, tenancy)
+        self._background = stored and stored.add(self.model, "digest")
+        api, catalog = ApiSettings(**settings), Catalog([self.model])
+        self.app = create_app(api, catalog, CollectorRegistry(), tenancy, stored=stored)
 
     def say(self, *script):
         """Each part is text, a token id, seconds to pause (a float), or an error to raise."""
@@ -126,12 +133,12 @@ class ScriptedApi:
             thread.join()
 
     async def _serve(self, server, listener):
-        stored = self._stored
-        sweeping = stored and asyncio.create_task(stored.background.run())
+        background = self._background
+        sweeping = background and asyncio.create_task(background.run())
         await server.serve([listener])
-        if stored:
+        if background:
             sweeping.cancel()
-            await stored.background.hand_over()
+            await background.hand_over()
 
 
 def stream_events(response):

@@ -1,0 +1,50 @@
+"""Which model a request's `model` means."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..common.errors import RequestError
+from .served import ServedModel
+from .tenancy.bill import Bill
+
+_NAMES_IN_AN_ERROR = 32
+
+
+class Offer(NamedTuple):
+    """One name that a request may ask for."""
+
+    name: str
+    model: ServedModel
+    context_tokens: int
+    adapter: str = ""  # its digest
+
+
+class Menu:
+    """What one key may ask for now. It is made on the event loop, and any thread may read it."""
+
+    def __init__(self, models: Iterable[ServedModel], bill: Bill | None) -> None:
+        contexts = {model: model.fleet.context_tokens for model in models}
+        offers: dict[str, Offer] = {}
+        for model, context in contexts.items():
+            for name in model.names:
+                offers.setdefault(name, Offer(name, model, context))
+        for model, context in contexts.items():  # no adapter takes a model's name
+            for name, digest in model.fleet.adapters.items():
+                offers.setdefault(name, Offer(name, model, context, digest))
+        self.offers = {
+            name: offer for name, offer in offers.items() if not bill or bill.tenant.may_use(name)
+        }
+
+    def pick(self, asked: str | None) -> Offer:
+        """A request that names no model gets the first."""
+        if not self.offers:
+            raise _not_found("this server has no model that this key may use")
+        if offer := self.offers.get(asked or next(iter(self.offers))):
+            return offer
+        names = list(self.offers)
+        listed = ", ".join(names[:_NAMES_IN_AN_ERROR]) + ", ..." * (len(names) > _NAMES_IN_AN_ERROR)
+        raise _not_found(f"{str(asked)[:200]!r} does not exist; this server has {listed}")
+
+
+def _not_found(problem: str) -> RequestError:
+    return RequestError(f"model: {problem}", param="model", code="model_not_found", status=404)

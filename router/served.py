@@ -1,0 +1,22 @@
+"""All that a router holds for one model."""
+
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..text.request_builder import RequestBuilder
+from .contract import Fleet
+
+
+@dataclass(frozen=True, eq=False)
+class ServedModel:
+    names: tuple[str, ...]  # the first labels its metrics; the others are aliases
+    checkpoint: Checkpoint
+    builder: RequestBuilder  # with its tokenizer, template and formats
+    fleet: Fleet  # its own nodes, index and queue
+    registry: CollectorRegistry  # its own metrics
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
