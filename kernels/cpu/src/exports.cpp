@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <iterator>
 
+#include "encoder.h"
 #include "kernels.h"
 #include "tile.h"
 
@@ -39,6 +40,9 @@ constexpr Kernel kKernels[] = {
     kernel<GateArgs, gated_activation>("gated_activation"),
     kernel<RotateArgs, rotate_and_store>("rotate_and_store"),
     kernel<AttentionArgs, attention>("attention"),
+    kernel<LayerNormArgs, layer_norm>("layer_norm"),
+    kernel<GeluArgs, gelu>("gelu"),
+    kernel<WithinArgs, attend_within>("attend_within"),
     kernel<SampleArgs, sample>("sample"),
     kernel<ReadArgs, read_memory>("read_memory"),
     kernel<MultiplyArgs, multiply_registers>("multiply_registers"),
