@@ -11,6 +11,7 @@ from typer.main import get_command
 
 from ..cluster.discovery import Discovery, StaticDiscovery
 from ..common.errors import StartupError
+from ..common.garbage import collect_seldom
 from ..protocol.cluster import Role
 from ..protocol.connection import SECRET_VARIABLE
 from .bench import bench
@@ -200,6 +201,7 @@ def main_as_vllm(arguments: list[str]) -> None:
 
 
 def _run(given: list[str], defaults: Flags | None = None) -> None:
+    collect_seldom()
     try:
         group: Any = get_command(app)
         arguments = rewritten(given, group.commands, defaults)

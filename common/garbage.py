@@ -3,9 +3,16 @@
 import gc
 
 
+def collect_seldom() -> None:
+    """By default, imports spend a fifth of their time in collections that find nothing.
+
+    A step of many streams would set off several too, and every few steps a full one.
+    """
+    gc.set_threshold(50_000)
+
+
 def settle_memory() -> None:
     """Call it once everything is loaded, so that tokens seldom wait for a collection."""
     gc.collect()
     gc.freeze()  # or full collections walk every imported module
-    # By default a step of many streams sets off several, and every few steps a full one.
-    gc.set_threshold(50_000)
+    collect_seldom()

@@ -3,8 +3,11 @@
 from typing import TYPE_CHECKING
 
 import msgspec
-from fastapi import FastAPI, HTTPException, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 
 from ..protocol.connection import INFO_PATH, SECRET_VARIABLE, is_proof
 from .metrics import NodeMetrics
@@ -13,30 +16,30 @@ if TYPE_CHECKING:
     from .node import Node
 
 
-class NodeApp(FastAPI):
+class NodeApp(Starlette):
     def __init__(self, secret: str, registry: CollectorRegistry) -> None:
-        super().__init__(openapi_url=None)
+        super().__init__(exception_handlers={HTTPException: _refuse})
         self._secret, self._registry = secret, registry
         self._node: Node | None = None
-        self.get("/health")(self._health)
-        self.get("/ready")(self._ready)
-        self.get("/metrics")(self._metrics)
-        self.get(INFO_PATH)(self._info)
+        self.add_route("/health", self._health)
+        self.add_route("/ready", self._ready)
+        self.add_route("/metrics", self._metrics)
+        self.add_route(INFO_PATH, self._info)
 
     def attach(self, node: "Node") -> None:
         self._node = node
         self._registry.register(NodeMetrics(node))
 
-    async def _health(self) -> dict[str, str]:
+    async def _health(self, request: Request) -> Response:
         """A node whose engine fails or hangs exits, so an answer means that it is well."""
-        return {"status": "ok"}
+        return JSONResponse({"status": "ok"})
 
-    async def _ready(self) -> dict[str, str]:
+    async def _ready(self, request: Request) -> Response:
         if self._loaded().core.leaving:
             raise HTTPException(503, "the node is shutting down")
-        return {"status": "ready"}
+        return JSONResponse({"status": "ready"})
 
-    async def _metrics(self) -> Response:
+    async def _metrics(self, request: Request) -> Response:
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _info(self, request: Request) -> Response:
@@ -49,3 +52,8 @@ class NodeApp(FastAPI):
         if self._node is None:
             raise HTTPException(503, "the model is loading")
         return self._node
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return JSONResponse({"detail": error.detail}, error.status_code, error.headers)

@@ -12,7 +12,6 @@ from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.opening import pinned
 from ...common.errors import StartupError
 from ...common.sockets import listen
-from ...engine.opening import open_for_engine
 from ...engine.settings import EngineSettings
 from ...node.followers import Follower, link_over
 from ..flags import EngineFlags, ModelFlags, NodeFlags, ProcessFlags, RankFlags
@@ -57,6 +56,8 @@ class RankGroup:
         return loading.result()
 
     def open(self) -> Checkpoint:
+        from ...engine.opening import open_for_engine  # torch takes seconds; probes must not wait
+
         ranks = self.node.tensor_parallel_size
         return open_for_engine(self.model, self.source, self._settings(), ranks)
 
@@ -69,7 +70,7 @@ class RankGroup:
         process, size, shard = self.process, self.node.tensor_parallel_size, None
         names = process.served_model_name or [self.model]
         adapters = open_adapters(process.lora_modules or [], names, self.source.download_dir)
-        from ...engine.engine import load_engine  # torch takes seconds, and probes must not wait
+        from ...engine.engine import load_engine
 
         settings = self._settings()
         if size > 1:
