@@ -2,9 +2,12 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8000
 # Whole files, since their tests share processes. Many wait on those, so three fill two cores.
-PYTEST_FLAGS ?= --numprocesses 3 --dist loadfile
+# In order: a folder's fleet then starts once, and the files with a few slow tests are not last.
+PYTEST_FLAGS ?= --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 BIN := .venv/bin
+# Many images forbid bytecode, and each process that a test starts would compile our source again.
+PYTEST := CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 INSTALL_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard kernels/cpu/src/*)
 
@@ -16,11 +19,11 @@ run: .venv/serving
 # On the CPU: these tests start many nodes at once, and each would take most of a GPU.
 test: .venv/testing
 	$(BIN)/python tests/support/programs.py
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(PYTEST_FLAGS)
+	$(PYTEST) $(PYTEST_FLAGS)
 
 test-real: .venv/testing
 	$(BIN)/python tests/support/programs.py --real
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m real
+	$(PYTEST) -m real
 
 # With GPU_PYTHON=python3 it installs nothing, and uses the packages that this Python has.
 gpu-check: $(if $(GPU_PYTHON),,.venv/testing)

@@ -7,12 +7,17 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read once, when transformers imports Triton
 
+from batonkv.common.garbage import settle_memory
 from batonkv.engine import LLM
 from support.models import save_tiny_model
 
 torch.set_num_threads(1)  # its spinning threads crawl beside the processes under test
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    settle_memory()  # or every full collection walks torch and transformers
 
 
 @pytest.fixture(scope="session")

@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +11,7 @@ from batonkv.bench.processes import free_port
 from support.adapters import save_adapter
 from support.families import edited_copy
 from support.fleet import serve
+from support.forks import start_python
 from support.k8s.hub import MODEL, TOKEN, Hub
 from support.models import save_tiny_model
 
@@ -23,7 +22,7 @@ from batonkv.engine.opening import open_for_engine
 from batonkv.engine.settings import EngineSettings
 model, source, engine = json.loads(sys.argv[1])
 checkpoint = open_for_engine(model, ModelSettings(**source), EngineSettings(**engine))
-print(checkpoint.folder, checkpoint.tokenizer_folder, sep="\\n")
+print("", checkpoint.folder, checkpoint.tokenizer_folder, sep="\\n")
 """
 
 
@@ -36,12 +35,11 @@ def environment(url, home, token=TOKEN):
 def opened(tmp_path):
     def run(url, token=TOKEN, engine=None, **source):
         """The model's folder and the tokenizer's."""
-        command = [sys.executable, "-P", "-c", OPEN, json.dumps([MODEL, source, engine or {}])]
+        arguments, log = [json.dumps([MODEL, source, engine or {}])], tmp_path / "log"
         env = environment(url, tmp_path / "home", token)
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(done.stderr.splitlines()[-1])
-        return [Path(line) for line in done.stdout.splitlines()]
+        if start_python(OPEN, arguments, env, log, imports="import torch").wait():
+            raise RuntimeError(log.read_text().splitlines()[-1])
+        return [Path(line) for line in log.read_text().splitlines()[-2:]]
 
     return run
 

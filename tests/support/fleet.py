@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -14,19 +12,33 @@ import httpx
 import psutil
 
 from batonkv.bench.processes import free_port, samples
+from support.forks import start_python
 
 MODEL_NAME = "test-model"
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
 NIXL_ON_LOOPBACK = {"UCX_TLS": "sm,self,tcp", "UCX_NET_DEVICES": "lo"}
+MAIN = "import runpy; runpy.run_module('batonkv.cli', run_name='__main__')"
+# What `node` and `router` find imported. `Process` and `serve` start from nothing, as users do.
+NODE_IMPORTS = """
+import batonkv.cli.main, batonkv.cli.run_node, batonkv.engine.engine, batonkv.node.node
+import batonkv.models.general.blueprint
+"""
+ROUTER_IMPORTS = """
+import os, sys
+sys.modules["torch"], os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = None, "1"
+import batonkv.cli.main, batonkv.cli.run_router, batonkv.router.app
+from transformers import AutoTokenizer
+"""
 http = httpx.Client(trust_env=False, timeout=120, limits=httpx.Limits(max_connections=None))
 
 
 def eventually(condition, timeout_s=60.0):
     """The first true value of `condition`. The limit only keeps a broken test from hanging."""
-    deadline = time.monotonic() + timeout_s
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < timeout_s, "the condition never held"
+        time.sleep(min(0.02 + waited / 20, 0.2))  # asking takes cores from what is waited for
     return value
 
 
@@ -121,17 +133,15 @@ def cached_tokens(reply):
 class Process(Server):
     """One `batonkv` command. As a context manager, it is killed at the end."""
 
-    def __init__(self, command, model, *flags, port=None, env=None):
+    def __init__(self, command, model, *flags, port=None, env=None, imports=None):
         self.port = port or free_port()
         super().__init__(f"http://127.0.0.1:{self.port}")
         handle, self._log = tempfile.mkstemp(suffix=".log")
         arguments = [command, model, "--port", self.port, "--served-model-name", MODEL_NAME, *flags]
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "batonkv.cli", *map(str, arguments)],
-            env=os.environ | NIXL_ON_LOOPBACK | (env or {}),
-            stdout=handle,
-            stderr=handle,
-        )
+        if any(not name.startswith("BATONKV_") for name in env or {}):
+            imports = None  # a library may read it on import
+        env = os.environ | NIXL_ON_LOOPBACK | (env or {})
+        self.process = start_python(MAIN, list(map(str, arguments)), env, self._log, imports)
         os.close(handle)
 
     def __enter__(self):
@@ -174,11 +184,13 @@ class Process(Server):
 
 
 def node(role, model, *flags, **options):
-    return Process(role, model, "--dtype", "float32", "--threads", 1, *flags, **options)
+    flags = "--dtype", "float32", "--threads", 1, *flags
+    return Process(role, model, *flags, imports=NODE_IMPORTS, **options)
 
 
 def router(model, nodes, *flags, **options):
-    return Process("router", model, *(f"--node={n.url}" for n in nodes), *flags, **options)
+    flags = *(f"--node={n.url}" for n in nodes), *flags
+    return Process("router", model, *flags, imports=ROUTER_IMPORTS, **options)
 
 
 def wait_linked(front, count):
