@@ -7,7 +7,7 @@ returns. One layer's `kv` is a strided view, [block, kv_head, k|v, token, dim], 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,17 @@ from .quantized import Weight
 
 Activation = Literal["silu", "gelu_tanh"]
 Matrix = TypeVar("Matrix")
+FP8 = torch.float8_e4m3fn
+
+
+class KvScales(NamedTuple):
+    """One layer's keys and values are these times what the pool holds."""
+
+    key: float = 1.0
+    value: float = 1.0
+
+
+UNSCALED = KvScales()
 
 
 @dataclass(frozen=True)
@@ -107,11 +118,14 @@ class Backend(ABC, Generic[Matrix]):
         """`activation` of the left half of each row, times the right half."""
 
     @abstractmethod
-    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_store(
+        self, qkv: Tensor, cos_sin: Tensor, kv: Tensor, batch: Batch, kv_scales: KvScales = UNSCALED
+    ) -> Tensor:
         """Rotate queries and keys, store keys and values in their slots, and return the queries.
 
         A row of `qkv` holds the query heads, then the key heads, then the value heads. `cos_sin` is
         float32 [position, dim], cosines then sines; element i rotates with element i + dim / 2.
+        In an FP8 pool, whatever is out of range is stored as the largest value, and never as NaN.
         """
 
     @abstractmethod
@@ -123,6 +137,7 @@ class Backend(ABC, Generic[Matrix]):
         scale: float,
         window: int | None = None,
         softcap: float | None = None,
+        kv_scales: KvScales = UNSCALED,
     ) -> Tensor:
         """Causal attention over the last `window` tokens. Unused slots may hold anything.
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from . import sampling
-from .backend import Activation, Backend, Batch, Experts, SamplingBatch
+from .backend import FP8, UNSCALED, Activation, Backend, Batch, Experts, KvScales, SamplingBatch
 from .quantized import Quantized, Weight
 
 
@@ -89,13 +89,19 @@ class ReferenceBackend(Backend[PlainMatrix]):
             return functional.silu(gate) * up
         return functional.gelu(gate, approximate="tanh") * up
 
-    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_store(
+        self, qkv: Tensor, cos_sin: Tensor, kv: Tensor, batch: Batch, kv_scales: KvScales = UNSCALED
+    ) -> Tensor:
         _, kv_heads, _, block_size, dim = kv.shape
         heads = qkv.unflatten(-1, (-1, dim))  # [token, head, dim]
         cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
         first, second = heads[:, :-kv_heads].float().chunk(2, dim=-1)
         rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-        keys_values = torch.stack([rotated[:, -kv_heads:], heads[:, -kv_heads:].float()], dim=2)
+        keys, values = rotated[:, -kv_heads:], heads[:, -kv_heads:].float()
+        keys_values = torch.stack([keys * (1 / kv_scales.key), values * (1 / kv_scales.value)], 2)
+        if kv.dtype == FP8:
+            largest = torch.finfo(FP8).max
+            keys_values = keys_values.nan_to_num(largest).clamp(-largest, largest)
         stored = batch.slots >= 0
         slots = batch.slots[stored]
         kv[slots // block_size, :, :, slots % block_size] = keys_values[stored].to(kv.dtype)
@@ -109,6 +115,7 @@ class ReferenceBackend(Backend[PlainMatrix]):
         scale: float,
         window: int | None = None,
         softcap: float | None = None,
+        kv_scales: KvScales = UNSCALED,
     ) -> Tensor:
         block_size, dim = kv.shape[-2:]
         out = torch.zeros_like(queries)
@@ -125,8 +132,8 @@ class ReferenceBackend(Backend[PlainMatrix]):
             distance = positions[context - (end - start) :, None] - positions
             visible = (distance >= 0) & (distance < (window or context))
             own = queries[start:end].unflatten(-1, (-1, dim)).transpose(0, 1).float()
-            attended = attend(own, keys, values, visible, scale, softcap)
-            out[start:end] = attended.transpose(0, 1).flatten(1)
+            attended = attend(own, keys, values, visible, scale * kv_scales.key, softcap)
+            out[start:end] = attended.transpose(0, 1).flatten(1) * kv_scales.value
         return out
 
     def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:

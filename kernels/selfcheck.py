@@ -5,7 +5,7 @@ float32. It goes through the backend's interface alone, so any layout of weights
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,16 +13,23 @@ import torch
 from torch import Tensor
 
 from ..checkpoint.config import ExpertsConfig, ModelConfig, ModelShape
-from .backend import Activation, Backend, Experts, SamplingBatch
+from .backend import FP8, UNSCALED, Activation, Backend, Experts, KvScales, SamplingBatch
+from .forms import Form
+from .quantized import Weight
 from .reference import ReferenceBackend
 from .scattered import scattered_batch
 
 # Of a row's length. Rounding stays several times below these, and a wrong index lands near one.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# Where a backend may round activations to 8 bits, or round a key the other way.
+_EIGHT_BIT_TOLERANCE = 0.1
+_KV_SCALES = KvScales(key=0.3, value=0.005)  # a few values in a hundred are then out of range
 # The first context spans several tiles of keys, and is long enough for decode to split it.
 _CONTEXTS = 139, 35, 1
 _WINDOW = 50
 _EXPERT_WIDTH = 64  # whole experts would take minutes to fill and to run on the host
+
+Results = Iterator[tuple[str, Tensor]]
 
 
 class MismatchError(Exception):
@@ -38,6 +45,8 @@ class KernelUses:
     head_norms: bool = False
     experts: ExpertsConfig | None = None
     softcap: bool = False
+    forms: tuple[Form, ...] = ()  # of its quantised matrices
+    fp8_kv: bool = False
 
     @classmethod
     def of(cls, config: ModelConfig) -> "KernelUses":
@@ -48,11 +57,19 @@ def check_kernels(
     backend: Backend[Any], uses: KernelUses, dtype: torch.dtype, block_size: int
 ) -> None:
     """Raise `MismatchError` for the first kernel that is wrong. It also compiles them all."""
-    ours = _Trials(backend, uses, dtype, dtype).run(block_size)
     reference = ReferenceBackend(torch.device("cpu"))
-    theirs = _Trials(reference, uses, dtype, torch.float32).run(block_size)
-    for (kernel, actual), (_, expected) in zip(ours, theirs, strict=True):
-        compare(kernel, actual, expected, _TOLERANCE[dtype])
+    both = _Trials(backend, uses, dtype, dtype), _Trials(reference, uses, dtype, torch.float32)
+
+    def agree(runs: Iterable[Results], tolerance: float) -> None:
+        for (kernel, actual), (_, expected) in zip(*runs, strict=True):
+            compare(kernel, actual, expected, tolerance)
+
+    usual = _TOLERANCE[dtype]
+    agree((each.run() for each in both), usual)
+    agree((each.paged(block_size) for each in both), _EIGHT_BIT_TOLERANCE if uses.fp8_kv else usual)
+    for form in uses.forms:
+        tolerance = usual if dtype == torch.float32 else _EIGHT_BIT_TOLERANCE
+        agree((each.quantized(form) for each in both), tolerance)
 
 
 def compare(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
@@ -77,14 +94,24 @@ class _Trials:
         self._rounding, self._dtype = rounding, dtype
         self._generator = torch.Generator().manual_seed(0)
 
-    def run(self, block_size: int) -> Iterator[tuple[str, Tensor]]:
+    def run(self) -> Results:
         yield from self._rowwise()
-        yield from self._paged(block_size)
         if self._uses.experts:
             yield from self._experts(self._uses.experts)
         yield "sample", self._sample()
 
-    def _rowwise(self) -> Iterator[tuple[str, Tensor]]:
+    def quantized(self, form: Form) -> Results:
+        ops, hidden, inner = self._ops, self._config.hidden_size, self._config.intermediate_size
+        # Not every number of outputs takes the same path.
+        for rows, outputs, inputs in (1, 256, hidden), (5, 200, inner), (70, 256, hidden):
+            weight = self._matrix(outputs, inputs, form)
+            matrix = ops.pack(weight, self._values(outputs) if rows > 1 else None)
+            yield f"linear on {form}", ops.linear(self._activations(rows, inputs), matrix)
+        yield f"embed on {form}", self._embedded(weight)
+        if self._uses.experts:
+            yield from self._experts(self._uses.experts, form)
+
+    def _rowwise(self) -> Results:
         ops, config = self._ops, self._config
         hidden, inner, eps = config.hidden_size, config.intermediate_size, 1e-6
         for rows, inputs in (1, hidden), (5, inner), (40, hidden):
@@ -109,10 +136,10 @@ class _Trials:
             qkv = self._activations(3, (normed + config.num_key_value_heads) * dim)
             yield "norm_heads", ops.norm_heads(qkv, self._floats(normed, dim), eps)
 
-    def _experts(self, config: ExpertsConfig) -> Iterator[tuple[str, Tensor]]:
+    def _experts(self, config: ExpertsConfig, form: Form | None = None) -> Results:
         ops, hidden, count = self._ops, self._config.hidden_size, config.count
         gate_up, down = (
-            ops.pack_experts(self._values(count, *shape) / 16)
+            ops.pack_experts(self._matrix(*shape, form) for _ in range(count))
             for shape in [(2 * _EXPERT_WIDTH, hidden), (hidden, _EXPERT_WIDTH)]
         )
         activation = self._uses.activation
@@ -121,9 +148,10 @@ class _Trials:
             # Ranks, so that no two scores tie where the choice is made.
             ranks = torch.rand(rows, count, generator=self._generator).argsort()
             scores = self._embedded((ranks / -8).to(self._rounding).to(self._dtype))
-            yield "mix_experts", ops.mix_experts(self._activations(rows, hidden), scores, experts)
+            mixed = ops.mix_experts(self._activations(rows, hidden), scores, experts)
+            yield f"mix_experts on {form}" if form else "mix_experts", mixed
 
-    def _paged(self, block_size: int) -> Iterator[tuple[str, Tensor]]:
+    def paged(self, block_size: int) -> Results:
         """Prompts; then their last tokens anew, beside a chunk and alone; then on copied blocks."""
         ops, config = self._ops, self._config
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
@@ -136,19 +164,24 @@ class _Trials:
             lengths = list(zip(_CONTEXTS, new_tokens, strict=True))
             batches[name], blocks = scattered_batch(lengths, block_size, device=self._device)
         shape = 2 * blocks, kv_heads, 2, 2, block_size, dim
-        pool = torch.full(shape, math.nan, dtype=self._dtype, device=self._device)
+        dtype, scales = (FP8, _KV_SCALES) if self._uses.fp8_kv else (self._dtype, UNSCALED)
+        pool = torch.full(shape, math.nan, dtype=dtype, device=self._device)
         kv = pool[:, :, 1]
+
+        def attend(kv: Tensor, window: int | None = None, softcap: float | None = None) -> Tensor:
+            return ops.attention(queries, kv, batch, scale, window, softcap, scales)
+
         for name, batch in batches.items():
             qkv = self._activations(len(batch.slots), (heads + 2 * kv_heads) * dim)
-            queries = ops.rotate_and_store(qkv, cos_sin, kv, batch)
+            queries = ops.rotate_and_store(qkv, cos_sin, kv, batch, scales)
             yield f"rotary in {name}", queries
-            yield f"attention in {name}", ops.attention(queries, kv, batch, scale)
-            yield f"a window in {name}", ops.attention(queries, kv, batch, scale, _WINDOW)
+            yield f"attention in {name}", attend(kv)
+            yield f"a window in {name}", attend(kv, window=_WINDOW)
             if self._uses.softcap:  # low enough for these scores to reach
-                yield f"a soft cap in {name}", ops.attention(queries, kv, batch, scale, None, 1.5)
+                yield f"a soft cap in {name}", attend(kv, softcap=1.5)
         sources = torch.arange(blocks, device=self._device)
         ops.copy_blocks(pool, sources, sources + blocks)
-        yield "copy_blocks", ops.attention(queries, kv[blocks:], batch, scale)
+        yield "copy_blocks", attend(kv[blocks:])
 
     def _sample(self) -> Tensor:
         def column(*values: float) -> Tensor:
@@ -168,9 +201,14 @@ class _Trials:
     def _activations(self, rows: int, width: int) -> Tensor:
         return self._embedded(self._values(rows, width))
 
-    def _embedded(self, values: Tensor) -> Tensor:
+    def _matrix(self, outputs: int, inputs: int, form: Form | None) -> Weight:
+        if form is None:
+            return self._values(outputs, inputs) / 16
+        return form.random(outputs, inputs, self._dtype, self._generator)
+
+    def _embedded(self, values: Weight) -> Tensor:
         """In whichever dtype the backend computes."""
-        ids = torch.arange(len(values), dtype=torch.int32, device=self._device)
+        ids = torch.arange(values.shape[0], dtype=torch.int32, device=self._device)
         return self._ops.embed(self._ops.pack(values), ids)
 
     def _values(self, *shape: int) -> Tensor:

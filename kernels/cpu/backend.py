@@ -7,7 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..backend import Activation, Backend, Batch, Experts, Forward, SamplingBatch
+from ..backend import (
+    FP8,
+    UNSCALED,
+    Activation,
+    Backend,
+    Batch,
+    Experts,
+    Forward,
+    KvScales,
+    SamplingBatch,
+)
 from .capture import NotReplayableError, Recording, Replay
 from .library import Argument, Call, Library, words
 from .memory import HugePages
@@ -15,7 +25,7 @@ from .memory import HugePages
 log = logging.getLogger(__name__)
 
 # The enums of kernels.h.
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
 _ACTIVATIONS = {"silu": 1, "gelu_tanh": 2}
 
 
@@ -144,7 +154,9 @@ class CpuBackend(Backend[PackedMatrix]):
         x = _dense(x, torch.float32, rows, 2 * width)
         return self._call("gated_activation", rows, width, x, width, _ACTIVATIONS[activation])
 
-    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_store(
+        self, qkv: Tensor, cos_sin: Tensor, kv: Tensor, batch: Batch, kv_scales: KvScales = UNSCALED
+    ) -> Tensor:
         rows, kv_heads, dim = qkv.shape[0], kv.shape[1], kv.shape[-1]
         heads = max(qkv.shape[1] // dim - 2 * kv_heads, 1)
         return self._call(
@@ -157,7 +169,7 @@ class CpuBackend(Backend[PackedMatrix]):
             cos_sin.shape[0],
             _dense(batch.positions, torch.int32, rows),
             _dense(batch.slots, torch.int32, rows),
-            *_kv_layer(kv),
+            *_kv_layer(kv, kv_scales),
         )
 
     def attention(
@@ -168,6 +180,7 @@ class CpuBackend(Backend[PackedMatrix]):
         scale: float,
         window: int | None = None,
         softcap: float | None = None,
+        kv_scales: KvScales = UNSCALED,
     ) -> Tensor:
         rows, kv_heads, dim = queries.shape[0], kv.shape[1], kv.shape[-1]
         heads = queries.shape[1] // (kv_heads * dim) * kv_heads
@@ -186,7 +199,7 @@ class CpuBackend(Backend[PackedMatrix]):
             float(scale),
             window,
             float(softcap or 0),
-            *_kv_layer(kv),
+            *_kv_layer(kv, kv_scales),
             sequences=sequences,
         )
 
@@ -234,9 +247,9 @@ def _dense(tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
     return tensor
 
 
-def _kv_layer(kv: Tensor) -> tuple[Argument, ...]:
+def _kv_layer(kv: Tensor, scales: KvScales) -> tuple[Argument, ...]:
     """`KvLayer` in kernels.h."""
     (blocks, heads, _, block_size, dim), strides = kv.shape, kv.stride()
     if dim % 2 or strides[-1] != 1 or (block_size > 1 and strides[-2] != dim):
         raise ValueError("each block's keys and values must be contiguous, with an even head size")
-    return kv, _DTYPES[kv.dtype], blocks, heads, block_size, dim, *strides[:3]
+    return kv, _DTYPES[kv.dtype], blocks, heads, block_size, dim, *strides[:3], *map(float, scales)

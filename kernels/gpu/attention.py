@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import Batch
+from .fp8 import for_triton, widened
 
 MAX_SPLITS = 64
 _NO_WINDOW = 2**30
@@ -23,11 +24,12 @@ _BATCH_TENSORS = ["query_starts", "context_lens", "table_starts", "block_table"]
 
 
 class Scoring(NamedTuple):
-    """As in `Backend.attention`."""
+    """As in `Backend.attention`. `scale` includes that of the keys."""
 
     scale: float
     window: int | None
     softcap: float | None
+    value_scale: float
 
 
 class Tiles(NamedTuple):
@@ -57,7 +59,7 @@ def decode_attention(
     min_span = 128 if sequences * kv_heads < processors else 512
     partial = queries.new_empty((sequences, heads, splits, dim), dtype=torch.float32)
     log_sums = queries.new_empty((sequences, heads, splits), dtype=torch.float32)
-    tiles = _decode_tiles(heads // kv_heads, padded(dim) * kv.element_size())
+    tiles = _decode_tiles(heads // kv_heads, padded(dim) * queries.element_size())
     arguments = _arguments(queries, kv, batch, scoring, tiles)
     _decode[(kv_heads, sequences, splits)](partial, log_sums, min_span, **arguments)
     _merge[(heads, sequences)](
@@ -66,6 +68,7 @@ def decode_attention(
         log_sums,
         batch.query_starts,
         splits,
+        scoring.value_scale,
         DIM=dim,
         PADDED_DIM=padded(dim),
         MAX_SPLITS=MAX_SPLITS,
@@ -83,10 +86,12 @@ def prefill_attention(
 ) -> None:
     """Fill the rows of `out` whose sequences have several new tokens."""
     sequences, kv_heads, dim = len(batch.context_lens), kv.shape[1], kv.shape[-1]
-    tiles = _prefill_tiles(padded(dim), kv.element_size(), shared_bytes)
+    tiles = _prefill_tiles(padded(dim), queries.element_size(), shared_bytes)
     rows = queries.numel() // (kv_heads * dim)
     arguments = _arguments(queries, kv, batch, scoring, tiles)
-    _prefill[(kv_heads, rows // tiles.rows + sequences)](out, sequences, **arguments)
+    _prefill[(kv_heads, rows // tiles.rows + sequences)](
+        out, sequences, scoring.value_scale, **arguments
+    )
 
 
 def padded(dim: int) -> int:
@@ -115,7 +120,7 @@ def _arguments(
     _, kv_heads, _, block_size, dim = kv.shape
     return {
         "queries": queries,
-        "kv": kv,
+        "kv": for_triton(kv),
         **{name: getattr(batch, name) for name in _BATCH_TENSORS},
         "block_stride": kv.stride(0),
         "head_stride": kv.stride(1),
@@ -168,8 +173,8 @@ def _attend(
         blocks = tl.load(table + (keys + KEYS) // BLOCK_SIZE, mask=keys + KEYS < end_key, other=0)
         pointers = head_kv + offsets[:, None] + dims
         stored = (keys < end_key)[:, None] & (dims < DIM)
-        k = tl.load(pointers, mask=stored, other=0.0)
-        v = tl.load(pointers + BLOCK_SIZE * DIM, mask=stored, other=0.0)
+        k = widened(tl.load(pointers, mask=stored, other=0), q.dtype)
+        v = widened(tl.load(pointers + BLOCK_SIZE * DIM, mask=stored, other=0), q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if CAPPED:  # tanh, from a sigmoid
             scores = (2 * tl.sigmoid(scores * (2 * scale / softcap)) - 1) * (softcap / scale)
@@ -259,6 +264,7 @@ def _merge(
     log_sums,
     query_starts,
     splits,
+    value_scale,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
@@ -280,7 +286,7 @@ def _merge(
         log_sum = tl.load(log_sums + first + spans, mask=spans < used, other=-float("inf"))
         values = tl.load(partial + (first + spans) * DIM + dims, (spans < used) & (dims < DIM), 0.0)
         merged += tl.sum(values * tl.exp2(log_sum - peak), 0)
-    merged /= tl.maximum(tl.sum(tl.exp2(sums - peak)), 1.0)
+    merged *= value_scale / tl.maximum(tl.sum(tl.exp2(sums - peak)), 1.0)
     tl.store(out + (token.to(tl.int64) * heads + head) * DIM + dims, merged, mask=dims < DIM)
 
 
@@ -290,6 +296,7 @@ def _merge(
 def _prefill(
     out,
     sequences,
+    value_scale,
     queries,
     kv,
     query_starts,
@@ -351,4 +358,4 @@ def _prefill(
         DIM,
         KEYS,
     )
-    tl.store(out + offsets, attended, mask=real)
+    tl.store(out + offsets, attended * value_scale, mask=real)

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from ...common.errors import StartupError
-from ..backend import Activation, Batch, Experts, Forward, SamplingBatch
+from ..backend import UNSCALED, Activation, Batch, Experts, Forward, KvScales, SamplingBatch
 from ..reference import PlainMatrix, ReferenceBackend
 from . import attention, rowwise, sampling
 from .attention import Scoring
@@ -43,8 +43,10 @@ class TritonBackend(ReferenceBackend):
     def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
         return rowwise.gated_activation(x, activation)
 
-    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        return rowwise.rotate_and_store(qkv, cos_sin, kv, batch)
+    def rotate_and_store(
+        self, qkv: Tensor, cos_sin: Tensor, kv: Tensor, batch: Batch, kv_scales: KvScales = UNSCALED
+    ) -> Tensor:
+        return rowwise.rotate_and_store(qkv, cos_sin, kv, batch, kv_scales)
 
     def attention(
         self,
@@ -54,8 +56,9 @@ class TritonBackend(ReferenceBackend):
         scale: float,
         window: int | None = None,
         softcap: float | None = None,
+        kv_scales: KvScales = UNSCALED,
     ) -> Tensor:
-        scoring = Scoring(scale, window, softcap)
+        scoring = Scoring(scale * kv_scales.key, window, softcap, kv_scales.value)
         if batch.max_query_len > 1:
             out = self._prefill(queries, kv, batch, scoring)
         else:

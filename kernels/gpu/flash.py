@@ -20,6 +20,7 @@ from ...common.errors import StartupError
 from ..backend import Batch
 from .attention import Scoring, padded
 from .backend import Chip, TritonBackend
+from .fp8 import for_triton, widened
 
 log = logging.getLogger(__name__)
 
@@ -83,24 +84,25 @@ class FlashBackend(TritonBackend):
         sequences = len(batch.context_lens)
         contexts = batch.prefill_context_tokens  # unknown in a step that is being recorded
         rows = sequences + (contexts or 0)
-        size = rows * 2 * kv_heads * dim * kv.element_size()
-        supported = contexts and kv.element_size() == 2 and dim % 8 == 0 and dim <= 256
+        size = rows * 2 * kv_heads * dim * queries.element_size()
+        supported = contexts and queries.element_size() == 2 and dim % 8 == 0 and dim <= 256
         repays = batch.max_query_len >= MIN_QUERY_TOKENS and size <= len(self._scratch)
         if not supported or not repays or scoring.softcap:  # some builds leave soft caps out
             return super()._prefill(queries, kv, batch, scoring)
 
-        keys, values = self._scratch[:size].view(kv.dtype).view(2, rows, kv_heads, dim)
+        keys, values = self._scratch[:size].view(queries.dtype).view(2, rows, kv_heads, dim)
         key_starts = self._key_starts(batch)
         _gather[(math.ceil(rows / _GATHERED_PER_PROGRAM), kv_heads)](
             keys,
             values,
-            kv,
+            for_triton(kv),
             key_starts,
             batch.table_starts,
             batch.block_table,
             sequences,
             kv.stride(0),
             kv.stride(1),
+            scoring.value_scale,
             BLOCK_SIZE=block_size,
             DIM=dim,
             PADDED_DIM=padded(dim),
@@ -145,6 +147,7 @@ def _gather(
     sequences,
     block_stride,
     head_stride,
+    value_scale,
     BLOCK_SIZE: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
@@ -165,5 +168,6 @@ def _gather(
     source = source[:, None] + dims
     target = (rows * tl.num_programs(1) + kv_head)[:, None] * DIM + dims
     mask = real[:, None] & (dims < DIM)
-    tl.store(keys + target, tl.load(source, mask=mask), mask=mask)
-    tl.store(values + target, tl.load(source + BLOCK_SIZE * DIM, mask=mask), mask=mask)
+    key, value = tl.load(source, mask=mask), tl.load(source + BLOCK_SIZE * DIM, mask=mask)
+    tl.store(keys + target, widened(key, keys.dtype.element_ty), mask=mask)
+    tl.store(values + target, widened(value, tl.float32) * value_scale, mask=mask)

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import Activation, Batch
+from ..backend import Activation, Batch, KvScales
+from .fp8 import for_triton, narrowed
 
 _HEADS_PER_PROGRAM = 16
 _GATES_PER_PROGRAM = 1024
@@ -97,7 +98,9 @@ def _gated_activation(out, x, WIDTH: tl.constexpr, GELU: tl.constexpr, TILE: tl.
     tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(opening) * up, mask=real)
 
 
-def rotate_and_store(qkv: Tensor, cos_sin: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+def rotate_and_store(
+    qkv: Tensor, cos_sin: Tensor, kv: Tensor, batch: Batch, kv_scales: KvScales
+) -> Tensor:
     _, kv_heads, _, block_size, dim = kv.shape
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // dim
     heads = all_heads - 2 * kv_heads
@@ -106,11 +109,13 @@ def rotate_and_store(qkv: Tensor, cos_sin: Tensor, kv: Tensor, batch: Batch) -> 
         queries,
         qkv,
         cos_sin,
-        kv,
+        for_triton(kv),
         batch.positions,
         batch.slots,
         kv.stride(0),
         kv.stride(1),
+        1 / kv_scales.key,
+        1 / kv_scales.value,
         HEADS=heads,
         KV_HEADS=kv_heads,
         BLOCK_SIZE=block_size,
@@ -131,6 +136,8 @@ def _rotate_and_store(
     slots,
     block_stride,
     head_stride,
+    key_factor,
+    value_factor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -161,14 +168,19 @@ def _rotate_and_store(
     row = tl.where(is_value, BLOCK_SIZE, 0) + slot % BLOCK_SIZE
     target = kv + slot // BLOCK_SIZE * block_stride + kv_head * head_stride + row * DIM + pairs
     stored = real & (head >= HEADS) & (slot >= 0)
-    tl.store(target, new_first, mask=stored)
-    tl.store(target + DIM // 2, new_second, mask=stored)
+    factor = tl.where(is_value, value_factor, key_factor)
+    tl.store(target, narrowed(new_first * factor, kv.dtype.element_ty), mask=stored)
+    tl.store(target + DIM // 2, narrowed(new_second * factor, kv.dtype.element_ty), mask=stored)
 
 
 def copy_blocks(pool: Tensor, sources: Tensor, targets: Tensor) -> None:
     values = pool.stride(0)
     _copy_blocks[(math.ceil(values / _COPIED_PER_PROGRAM), len(sources))](
-        pool, sources.contiguous(), targets.contiguous(), values, TILE=_COPIED_PER_PROGRAM
+        for_triton(pool),
+        sources.contiguous(),
+        targets.contiguous(),
+        values,
+        TILE=_COPIED_PER_PROGRAM,
     )
 
 

@@ -50,8 +50,8 @@ def lose_the_last_key(queries, kv, batch, *rest):
     return RIGHT.attention(queries, kv, replace(batch, context_lens=lengths), *rest)
 
 
-def store_once(qkv, cos_sin, kv, batch):
-    return RIGHT.rotate_and_store(qkv, cos_sin, kv if kv.isnan().all() else kv.clone(), batch)
+def store_once(qkv, cos_sin, kv, *rest):
+    return RIGHT.rotate_and_store(qkv, cos_sin, kv if kv.isnan().all() else kv.clone(), *rest)
 
 
 def read_unused_slots(queries, kv, *rest):

@@ -168,9 +168,10 @@ class Attention {
     Rows<float> scores{scratch, kScoreStride};
     Rows<X> weights{reinterpret_cast<X*>(scores[kPaired<X> ? kTileRows : 0]), kScoreStride};
     Rows<X> queries{reinterpret_cast<X*>(scores[2 * kTileRows]), round_up(dim_, kLanes)};
+    const float scale = args_.scale * args_.kv.key_scale * kLog2E;
     std::fill_n(running[0], rows * stride_, 0.f);
     for (Index row = 0; row < rows; row++) {
-      narrow_row(queries[row], args_.queries + offset_of(item, row), dim_, args_.scale * kLog2E);
+      narrow_row(queries[row], args_.queries + offset_of(item, row), dim_, scale);
       running.peak(row) = -1e30f;  // finite, so that a row may see nothing of a chunk
     }
     for (Index first = item.context.begin; first < item.context.end; first += Chunk::kTokens) {
@@ -221,7 +222,8 @@ class Attention {
 
   void finish(const Item& item, Running running) const {
     for (Index row = 0; row < item.queries * group_; row++) {
-      float *out = args_.out + offset_of(item, row), scale = 1 / running.total(row);
+      float* out = args_.out + offset_of(item, row);
+      float scale = float(args_.kv.value_scale) / running.total(row);
       for (Index i = 0; i < dim_; i += kLanes) {
         store_up_to(out + i, load(running[row] + i) * scale, dim_ - i);
       }
@@ -243,7 +245,7 @@ void attention(Team& team, const AttentionArgs& args, Extent extent) {
   std::fill(args.out + used * width, args.out + extent.rows * width, 0.f);
   if (used == 0) return;
   Attention attention(args, extent, team.size());
-  with_type(args.kv.dtype, [&](auto type) { attention.run<decltype(type)>(team); });
+  with_kv_type(args.kv.dtype, [&](auto type) { attention.run<decltype(type)>(team); });
 }
 
 }  // namespace batonkv

@@ -14,7 +14,7 @@ struct Extent {
   Index rows, sequences;
 };
 
-enum class Dtype : Index { kFloat32, kBFloat16, kFloat16 };
+enum class Dtype : Index { kFloat32, kBFloat16, kFloat16, kFp8 };
 enum class Activation : Index { kNone, kSilu, kGeluTanh };
 
 // A weight that a compressed matrix's panel does not hold.
@@ -43,6 +43,7 @@ struct KvLayer {
   Dtype dtype;
   Index blocks, heads, block_size, dim;
   Index block_stride, head_stride, value_stride;
+  double key_scale, value_scale;  // what is stored, times these, is what was given
 };
 
 // Its rows are panels. If the last of `outlier_starts` exceeds `most_outliers`, it gave up.
@@ -169,7 +170,13 @@ void with_type(Dtype dtype, Body body) {
     case Dtype::kFloat32: return body(float{});
     case Dtype::kBFloat16: return body(BFloat{});
     case Dtype::kFloat16: return body(Half{});
+    default: throw std::invalid_argument("only KV can have this type");
   }
+}
+
+template <class Body>
+void with_kv_type(Dtype dtype, Body body) {
+  return dtype == Dtype::kFp8 ? body(Fp8{}) : with_type(dtype, body);
 }
 
 // Kernels check the indices that they are given before any thread follows one.

@@ -35,8 +35,8 @@ void rotate_and_store_row(const RotateArgs& args, Index row, float* scratch) {
   const Index token = slot % kv.block_size;
   for (Index head = 0; head < kv.heads; head++) {
     rotate(scratch, keys + head * dim, cos_sin, dim);
-    narrow_row(key, scratch, dim);
-    narrow_row(value, values + head * dim, dim);
+    narrow_row(key, scratch, dim, 1 / kv.key_scale);
+    narrow_row(value, values + head * dim, dim, 1 / kv.value_scale);
     KvBlock<T> block(kv, slot / kv.block_size, head);
     for (Index i = 0; i < dim; i += 2) {
       block.key(token, i) = key[i];
@@ -58,7 +58,7 @@ void rotate_and_store(Team& team, const RotateArgs& args, Extent extent) {
   Index floats = round_up(3 * round_up(kv.dim, kLanes), 32);
   float* scratch = team.per_thread.get<float>(floats * team.size());
   Index grain = row_grain(args.query_heads * kv.dim);
-  with_type(kv.dtype, [&](auto type) {
+  with_kv_type(kv.dtype, [&](auto type) {
     team.for_each_row(extent.rows, grain, [&](Index row, int thread) {
       rotate_and_store_row<decltype(type)>(args, row, scratch + thread * floats);
     });

@@ -189,6 +189,11 @@ inline float to_float(Half value) {
   return widen(lanes)[0];
 }
 
+inline float to_float(Fp8 value) {
+  Fp8 lanes[kLanes] = {value};
+  return widen(lanes)[0];
+}
+
 // To float, or to the same type.
 template <class To, class From>
 To convert(From value) {
@@ -225,6 +230,17 @@ ALWAYS_INLINE void narrow(Half* to, Vec value) {
   Bits half = size >= 143u << 23 ? beyond : size < 113u << 23 ? subnormal : normal;
   store(to, __builtin_convertvector(half | (bits >> 16 & 0x8000), Shorts));
 #endif
+}
+
+// Whatever is larger than 448, or NaN, becomes 448.
+ALWAYS_INLINE void narrow(Fp8* to, Vec value) {
+  using Narrow = uint8_t __attribute__((vector_size(kLanes)));
+  Bits bits = (Bits)value, size = (Bits)smaller((Vec)(bits & 0x7fffffff), splat(448.f));
+  Bits normal = (size - (120 << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+  // Beside 2^14, a float's last place is that of a subnormal.
+  Bits subnormal = (Bits)((Vec)size + 0x1p14f) & 15;
+  Bits code = (size < 121u << 23 ? subnormal : normal) | (bits >> 24 & 0x80);
+  store(to, __builtin_convertvector(code, Narrow));
 }
 
 // `count` values times `scale`, then zeros up to a whole vector.
