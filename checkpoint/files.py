@@ -15,6 +15,7 @@ _TOKENIZER_FILES = [
     "*config.json",
     "tokenizer*",
     "*.jinja",
+    "chat_template.json",
     "*tokens*.json",
     "vocab.json",
     "merges.txt",

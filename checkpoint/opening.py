@@ -25,11 +25,13 @@ class ModelSettings:
     hf_overrides: dict[str, Any] | None = None
     generation_config: str = "auto"
     override_generation_config: dict[str, Any] | None = None
+    language_model_only: bool = False
 
     @property
     def config_options(self) -> ConfigOptions:
         tier = "batonkv" if self.model_impl == "vllm" else self.model_impl
-        return ConfigOptions(tier, self.trust_remote_code, self.hf_overrides or {})
+        overrides = self.hf_overrides or {}
+        return ConfigOptions(tier, self.trust_remote_code, overrides, self.language_model_only)
 
 
 def open_model(
@@ -51,6 +53,8 @@ def open_model(
         )
         tokenizer_files = _own_tokenizer(model, settings) or files
         checkpoint = replace(checkpoint, tokenizer_folder=tokenizer_files.tokenizer())
+        if tokenizer_files is not files:
+            files.fetch("*processor_config.json")
         if settings.trust_remote_code:
             tokenizer_files.fetch("*.py")
     check(checkpoint)

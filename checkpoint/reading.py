@@ -18,6 +18,7 @@ class ConfigOptions:
     model_impl: Literal["auto", "batonkv", "transformers"] = "auto"
     trust_remote_code: bool = False
     hf_overrides: dict[str, Any] = field(default_factory=dict)
+    language_model_only: bool = False
 
     def overridden(self, raw: dict[str, Any]) -> dict[str, Any]:
         """A key replaces config.json's, except that a nested config is changed key by key."""

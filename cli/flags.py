@@ -9,6 +9,7 @@ from typer import BadParameter, Option
 
 from ..checkpoint.opening import ModelSettings
 from ..checkpoint.quantization import Rounding
+from ..images.settings import MAX_IMAGES, MAX_PIXELS, MOST_PIXELS
 from ..kvtransfer.settings import TransportChoice
 from ..router.settings import Disaggregation
 
@@ -69,6 +70,9 @@ class ModelFlags(ModelSettings):
     override_generation_config: Annotated[
         dict[str, Any] | None, _json_option("Sampling defaults, and max_new_tokens as a limit.")
     ] = None
+    language_model_only: Annotated[
+        bool, Option(help="Take no images, and load no vision tower.")
+    ] = False
 
 
 @dataclass(frozen=True)
@@ -238,6 +242,13 @@ class RouterFlags:
     allowed_origins: Annotated[
         list[str] | None, Option(help="An origin whose pages may call the API, or *. Repeatable.")
     ] = None
+    allowed_media_domains: Annotated[
+        list[str] | None, Option(help="A host that images may be fetched from. Repeatable.")
+    ] = None
+    max_images: Annotated[int, Option(min=1, help="Images in one prompt.")] = MAX_IMAGES
+    max_image_pixels: Annotated[
+        int, Option(min=1, max=MOST_PIXELS, help="Pixels in one image, before it is resized.")
+    ] = MAX_PIXELS
     api_key: Annotated[
         str | None,
         Option(

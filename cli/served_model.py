@@ -11,6 +11,7 @@ from ..checkpoint.adapter import open_adapters
 from ..checkpoint.fingerprint import tokenizer_digest
 from ..checkpoint.opening import open_model
 from ..common.tls import Tls
+from ..images.settings import ImageSettings
 from ..protocol.connection import SECRET_VARIABLE
 from ..router.fleet import LiveFleet
 from ..router.served import ServedModel
@@ -60,7 +61,8 @@ def open_served_model(
         trust_remote_code=source.trust_remote_code,
         template_defaults=router.default_chat_template_kwargs,
     )
-    builder = RequestBuilder.of_model(checkpoint, tokenizer)
+    images = ImageSettings(router.allowed_media_domains, router.max_images, router.max_image_pixels)
+    builder = RequestBuilder.of_model(checkpoint, tokenizer, images)
     if router.seed is not None:
         builder = replace(builder, seeds=random.Random(router.seed))
     return ServedModel(names, checkpoint, builder, fleet, registry)

@@ -18,6 +18,10 @@ class RequestError(Exception):
         self.status = status
 
 
+class ImageError(Exception):
+    """Why an image cannot be used. The message leaves it to the caller to say which."""
+
+
 class ProtocolError(ConnectionError):
     """A peer sent something that ends its connection."""
 

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 
+from msgspec.structs import replace
+
 from ..common.errors import RequestError
 from ..protocol.generation import Request
 from ..protocol.messages import Generate, Prefill, Source
@@ -92,6 +94,7 @@ def commit(
     job = Prefill(
         key, tokens, request.priority, request.cache_salt, _source(prefill), request.adapter, keeps
     )
+    job = replace(job, images=request.images)
     source = Source(prefill.node.address, len(tokens), key, keeps)
     return Generate(key, request, source, outputs), job
 

@@ -14,13 +14,14 @@ from ..common.errors import RequestError, prompt_too_long
 from ..protocol.cluster import Role
 from ..protocol.generation import Request
 from ..protocol.hashing import chain_hashes, root_hash
+from ..protocol.images import IMAGES, as_seen_by
 from ..protocol.messages import Assign
 from .admission import Admission
 from .contract import Caller
 from .dispatch import Candidates, candidates, known_tokens
 from .links import NodeLinks
 from .metrics import RouterMetrics
-from .placement import Placement, PlacementQuery, TypicalOutput, place
+from .placement import Placement, PlacementQuery, TypicalOutput, place, tower_costs
 from .rebalancing import SAMPLE_S, Rebalancer
 from .run import LiveRun
 from .settings import FleetSettings
@@ -81,7 +82,9 @@ class LiveFleet:
             request = replace(request, sampling=replace(request.sampling, max_tokens=room))
         for field in request.features if self.nodes.links else ():
             if not any(field in view.info.features for view in self.nodes.links):
-                raise RequestError(f"{field}: every node is of a release without it", param=field)
+                other = ", or serves only this model's text" * (field == IMAGES)
+                message = f"{field}: every node is of a release without it{other}"
+                raise RequestError(message, param=field)
         if caller.bill:
             request = caller.bill.tenant.confine(request)
         run = LiveRun(self, request, caller, produced)
@@ -158,6 +161,8 @@ class LiveFleet:
             longest = int(_NEARLY_ALL * longest)
         if request.adapter:
             nodes = [view for view in nodes if request.adapter in view.info.adapters.values()]
+        if request.images:  # which a prefill node must know of too
+            nodes = [view for view in nodes if IMAGES in view.info.features]
         # Whether queues are full is for admission to say.
         groups = candidates(
             nodes, known, longest, under_way=True, needs=request.features, borrow=self._rebalancing
@@ -174,7 +179,8 @@ class LiveFleet:
         size = first.info.fingerprint.block_size
         choice_matters = len(group.holders) > 1
         root = root_hash(request.cache_salt, request.adapter)
-        names = chain_hashes(root, tokens[:-1] * choice_matters, size)
+        images = as_seen_by(first.info.tower, request.cache_salt, request.images)
+        names = chain_hashes(root, tokens[:-1] * choice_matters, size, images)
         probes = Probes.of(names, size)
         held = await self._held(probes, group.holders)
         if last in group.holders and outputs and any(outputs.values()):
@@ -183,7 +189,13 @@ class LiveFleet:
         choices = len(outputs or range(request.sampling.n))
         reuses_kv = request.sampling.prompt_logprobs is None or len(tokens) > len(request.prompt)
         return PlacementQuery(
-            len(tokens), choices, output, probes, held if reuses_kv else {}, reuses_kv
+            len(tokens),
+            choices,
+            output,
+            probes,
+            held if reuses_kv else {},
+            reuses_kv,
+            tower_costs(images, group.holders),
         )
 
     async def _held(self, probes: Probes, holders: list[NodeView]) -> dict[str, int]:

@@ -20,10 +20,12 @@ from .api.upload import read_body
 from .api.workers import Workers
 from .catalog import Catalog
 from .contract import Caller
+from .images import with_images
 from .menu import Menu, Offer
 from .tenancy.tenancy import Tenancy
 
 if TYPE_CHECKING:
+    from ..images.reader import Pictures
     from .stored.responses import StoredResponses
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -72,10 +74,12 @@ class Front:
     async def _prepare(
         self, endpoint: Endpoint, request: Request
     ) -> tuple[Reply | Response, bytes | bytearray]:
-        def prepare(body: Any = None, history: bytes | None = None) -> Reply | Response:
+        def prepare(
+            body: Any, history: bytes | None, pictures: "Pictures | None"
+        ) -> Reply | Response:
             body = body or parse_body(data, endpoint.body)
             offer = request.scope["offer"] = menu.pick(body.model)
-            answer = endpoint.prepare(body, self._context(offer, request, history))
+            answer = endpoint.prepare(body, self._context(offer, request, history, pictures))
             return answer if isinstance(answer, Reply) else json_response(answer)
 
         limits = self._settings.max_body_bytes, self._settings.upload_patience_s
@@ -84,17 +88,24 @@ class Front:
             data = await read_body(request, *limits, place.hold)
             menu = Menu(self._catalog, bill)
             if not (self._stored and endpoint.body is responses.ResponsesRequest):
-                return await place.run(prepare), data
+                return await with_images(place, len(data), partial(prepare, None, None)), data
             # No thread waits for the store.
             body = await place.run(partial(parse_body, data, responses.ResponsesRequest))
             room = self._settings.max_body_bytes - len(data)
             history = await self._stored.history(request, body.previous_response_id, room)
-            place.hold(len(data) + len(history))
-            return await place.run(partial(prepare, body, history)), data
+            place.hold(size := len(data) + len(history))
+            return await with_images(place, size, partial(prepare, body, history)), data
 
-    def _context(self, offer: Offer, request: Request, history: bytes | None) -> Context:
+    def _context(
+        self, offer: Offer, request: Request, history: bytes | None, pictures: "Pictures | None"
+    ) -> Context:
         model, request_id = offer.model, request.scope["request_id"]
-        builder = replace(model.builder, context_tokens=offer.context_tokens, adapter=offer.adapter)
+        builder = replace(
+            model.builder,
+            context_tokens=offer.context_tokens,
+            adapter=offer.adapter,
+            pictures=pictures,
+        )
         return Context(builder, offer.name, request_id, self._hosted_tools, history, model)
 
 

@@ -16,7 +16,8 @@ from ..common.errors import ProtocolError, StartupError
 from ..common.http import peer_client
 from ..protocol.cluster import NodeInfo
 from ..protocol.connection import INFO_PATH, VERSION, Connection, proof_of
-from ..protocol.messages import Address, Holdings, Output, Report, ToRouter, Watch
+from ..protocol.messages import Address, Holdings, ImageWanted, Output, Report, ToRouter, Watch
+from .images import HeldFiles
 from .settings import FleetSettings
 from .silence import silence_timeout
 from .view import NodeView
@@ -24,6 +25,7 @@ from .view import NodeView
 log = logging.getLogger(__name__)
 
 Loss = Literal["died", "frozen", "dropped", "drained"]
+_FROM_NODE = ToRouter | ImageWanted
 _RETRY_S = 0.1, 1.0
 _HEAR_S = 30.0  # a node lists all its blocks each time that it is asked anew
 
@@ -40,7 +42,8 @@ class Listener(Protocol):
 
 class Link:
     def __init__(self, view: NodeView, connection: Connection) -> None:
-        self.view, self.connection, self.send = view, connection, connection.send
+        self.files = HeldFiles(connection.send)
+        self.view, self.connection, self.send = view, connection, self.files.send
         self.listeners: dict[str, Listener] = {}
 
 
@@ -148,14 +151,17 @@ class NodeLinks:
     async def _listen(
         self, url: str, address: Address, info: NodeInfo, connection: Connection
     ) -> None:
-        link = None
+        link: Link | None = None
         try:
             async with silence_timeout(self._settings.silence_s) as heard:
                 while True:
-                    message: ToRouter = await connection.receive(ToRouter)
+                    message: ToRouter | ImageWanted = await connection.receive(_FROM_NODE)
                     heard()
                     if isinstance(message, Holdings):
                         self.index.apply(info.boot_id, message)
+                    elif isinstance(message, ImageWanted):
+                        if link:
+                            link.files.answer(message)
                     else:
                         link = link or self._join(
                             NodeView(url, address, info, message.load), connection

@@ -10,6 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ..cluster.index import KEY_BYTES, Probes
+from ..protocol.images import Image
 from .settings import Disaggregation
 from .view import NodeView
 
@@ -24,6 +25,13 @@ class PlacementQuery:
     probes: Probes
     held: dict[str, int]  # leading tokens, by boot id
     reuses_kv: bool = True  # not if it wants the logits of its whole prompt
+    towers: Sequence[tuple[int, float]] = ()  # for each image: its end, and the tower's seconds
+
+
+def tower_costs(images: Sequence[Image], nodes: Sequence[NodeView]) -> list[tuple[int, float]]:
+    """By the slowest node, since one that has had no image yet knows nothing of its tower."""
+    token_s = max(node.load.rates.tower_token_s for node in nodes) if images else 0.0
+    return [(image.end, image.num_rows * token_s) for image in images]
 
 
 class TypicalOutput:
@@ -145,15 +153,20 @@ def _work(query: PlacementQuery, node: NodeView, holder: NodeView) -> PromptPlan
     rates = node.load.rates
     local = query.probes.tokens_in(node.promised, query.held.get(node.boot_id, 0))
     remote = query.held.get(holder.boot_id, 0)
+    compute_s = _compute_s(query, node, local)
     if remote > local:
         # Even the shortest fetch misses a step.
         fetch_s = (remote - local) / rates.fetch_tokens_per_s + rates.decode_step_s
-        if fetch_s < (remote - local) / rates.compute_tokens_per_s:
-            compute_s = (query.tokens - remote) / rates.compute_tokens_per_s
-            return PromptPlan(node, local, holder, remote, fetch_s, compute_s)
-    return PromptPlan(
-        node, local, None, local, 0.0, (query.tokens - local) / rates.compute_tokens_per_s
-    )
+        if fetch_s + (rest_s := _compute_s(query, node, remote)) < compute_s:
+            return PromptPlan(node, local, holder, remote, fetch_s, rest_s)
+    return PromptPlan(node, local, None, local, 0.0, compute_s)
+
+
+def _compute_s(query: PlacementQuery, node: NodeView, reused: int) -> float:
+    seconds = (query.tokens - reused) / node.load.rates.compute_tokens_per_s
+    for end, tower_s in query.towers:
+        seconds += tower_s * (end > reused)
+    return seconds
 
 
 def queue_s(node: NodeView) -> float:

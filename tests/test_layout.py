@@ -9,9 +9,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("common", "protocol", "checkpoint", "text", "cache", "scheduling", "kernels", "layers"),
-    *("models", "engine", "kvtransfer", "cluster", "prefill_node", "decode_node", "node"),
-    *("router", "bench", "cli"),
+    *("common", "protocol", "checkpoint", "images", "text", "cache", "scheduling", "kernels"),
+    *("layers", "models", "engine", "kvtransfer", "cluster", "prefill_node", "decode_node"),
+    *("node", "router", "bench", "cli"),
 ]
 PURE_CORES = [
     *("scheduling.scheduler", "scheduling.generation", "kvtransfer.holder", "kvtransfer.receiver"),
@@ -66,7 +66,7 @@ def test_every_folder_of_source_is_packaged():
     [
         (["cli.main", "cli.supervisor.launcher", "cli.run_router", "router.fleet"], {"torch"}),
         (["cli.run_router", "router.app"], {"batonkv.router.tracing", "opentelemetry.sdk", "grpc"}),
-        (["cli.run_router", "router.app"], {"batonkv.router.stored", "redis"}),
+        (["cli.run_router", "router.app"], {"batonkv.router.stored", "redis", "PIL"}),
         (["cli.run_node"], {"torch", "fastapi"}),
         (PURE_CORES, {"torch", "asyncio", "socket"}),
     ],

@@ -1,6 +1,7 @@
 """A conversation, in OpenAI's shape. The other dialects translate into it."""
 
 import json
+import secrets
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -11,6 +12,8 @@ from .checked import bad_field
 MAX_TOOLS = 1024
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 _THOUGHT_PARTS = ("thinking", "redacted_thinking")
+_IMAGE_PARTS = ("image_url", "input_image")
+IMAGE_MARK = secrets.token_hex(12)
 
 ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/ -]{1,256}\Z")]
 JsonObject = dict[str, Any]
@@ -21,6 +24,7 @@ class Part(Struct):
     text: str | None = None
     refusal: str | None = None
     thinking: Any = None
+    image_url: Any = None  # the URL, or an object with it
 
 
 Content = str | list[Part | str] | None
@@ -119,6 +123,7 @@ def text_of(content: Content | JsonObject, param: str | None = None) -> str:
     """A part that is not text becomes a note that says so. With a `param`, it is refused instead.
 
     Only a new question is refused: a client can take that back, but not its history.
+    An image is only marked, since the model may take it.
     """
     if isinstance(content, dict):
         return json.dumps(content, ensure_ascii=False)
@@ -131,10 +136,18 @@ def text_of(content: Content | JsonObject, param: str | None = None) -> str:
         if part.type in _THOUGHT_PARTS:
             continue
         text = part.refusal if part.type == "refusal" else part.text
-        if text is None or part.type not in _TEXT_PARTS:
+        if part.type in _IMAGE_PARTS:
+            url = part.image_url.get("url") if isinstance(part.image_url, dict) else part.image_url
+            text = marked_image(part.type, url, param and f"{param}[{index}]")
+        elif text is None or part.type not in _TEXT_PARTS:
             text = left_out(part.type, param and f"{param}[{index}]")
         texts.append(text)
     return "\n".join(texts)
+
+
+def marked_image(kind: str, url: object, param: str | None = None) -> str:
+    """For `text.images` to find."""
+    return f"{IMAGE_MARK}{kind} {param or ''} {url if isinstance(url, str) else ''}{IMAGE_MARK}"
 
 
 def left_out(kind: str, param: str | None = None) -> str:

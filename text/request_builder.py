@@ -2,20 +2,29 @@
 
 import logging
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..common.errors import RequestError, prompt_too_long
+from ..images.processor import open_processor
+from ..images.settings import ImageSettings
 from ..protocol.generation import Request, Sampling
+from ..protocol.images import Image
 from .chat import Chat
 from .checked import bad_field
+from .images import Album
 from .options import MAX_LISTED_TOKENS, Options, SamplingDefaults
 from .reader import Reading
 from .reply_form import ReplyForm, completion_grammar, plain_reading
 from .tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from ..images.reader import ImageReader, Pictures
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +49,13 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Prompt:
+    text: str
+    tokens: list[int]
+    images: tuple[Image, ...] = ()
+
+
+@dataclass(frozen=True)
 class Extras:
     """What each dialect asks for in words of its own."""
 
@@ -59,9 +75,13 @@ class RequestBuilder:
     adapter: str = ""  # the digest of the LoRA adapter that its requests are for
     max_output_tokens: int | None = None  # the server's limit on every reply
     seeds: random.Random = field(default_factory=random.SystemRandom)  # for requests with none
+    image_reader: "ImageReader | None" = None  # if the model takes images
+    pictures: "Pictures | None" = None  # one request's. Until then, an image raises `ImagesNeeded`
 
     @classmethod
-    def of_model(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> "RequestBuilder":
+    def of_model(
+        cls, checkpoint: Checkpoint, tokenizer: Tokenizer, images: ImageSettings | None = None
+    ) -> "RequestBuilder":
         defaults = SamplingDefaults.of_model(checkpoint.generation_config)
         if changed := msgspec.to_builtins(defaults):
             log.info("sampling defaults from generation_config.json: %s", changed)
@@ -69,10 +89,19 @@ class RequestBuilder:
         named = checkpoint.eos_token_ids | {tokenizer.eos_token_id}
         eos = frozenset(i for i in named if i is not None and 0 <= i < config.vocab_size)
         context, limit = config.max_position_embeddings, checkpoint.max_output_tokens
-        return cls(tokenizer, config.vocab_size, eos, defaults, context, max_output_tokens=limit)
+        reader = _image_reader(checkpoint, tokenizer, images) if images else None
+        return cls(
+            tokenizer,
+            config.vocab_size,
+            eos,
+            defaults,
+            context,
+            max_output_tokens=limit,
+            image_reader=reader,
+        )
 
     def completions(
-        self, prompts: list[str | list[int]], options: Options, extras: Extras
+        self, prompts: Sequence[str | list[int] | Prompt], options: Options, extras: Extras
     ) -> list[Job]:
         grammar = completion_grammar(self.tokenizer, options, extras.format_param)
         special = self.tokenizer.vocabulary.special_ids
@@ -80,26 +109,50 @@ class RequestBuilder:
         for prompt in prompts:
             if isinstance(prompt, str):
                 prompt = self.encode(prompt, extras.add_special_tokens is not False, "prompt")
+            prompt = prompt if isinstance(prompt, Prompt) else Prompt("", prompt)
             request = self._request(prompt, "prompt", options, extras, grammar, banned)
-            starts_text = not grammar and special.issuperset(prompt)
+            starts_text = not grammar and special.issuperset(prompt.tokens)
             jobs.append(Job(request, plain_reading(self.tokenizer, options, starts_text)))
         return jobs
 
     def chat(self, chat: Chat, options: Options, extras: Extras) -> Job:
-        text = self.tokenizer.template.render(chat)
-        prompt = self.encode(text, bool(extras.add_special_tokens), chat.param)
-        form = ReplyForm.of_chat(self.tokenizer, chat, text, options, extras.format_param)
+        prompt = self.prompt_of(chat, extras.add_special_tokens)
+        form = ReplyForm.of_chat(self.tokenizer, chat, prompt.text, options, extras.format_param)
         banned = self._spellings(options.bad_words)
         request = self._request(prompt, chat.param, options, extras, form.grammar, banned)
         return Job(request, form.reading)
+
+    def prompt_of(self, chat: Chat, add_special_tokens: bool | None = None) -> Prompt:
+        album = Album(self.image_reader, self.pictures)
+        text = self.tokenizer.template.render(chat, album)
+        if not album.shown:
+            return Prompt(text, self.encode(text, bool(add_special_tokens), chat.param))
+        if add_special_tokens is None:  # as transformers' processors do: LLaVA's template has none
+            add_special_tokens = not text.startswith(
+                self.tokenizer.decode(self.encode("", True, ""))
+            )
+        return self._with_images(text, album, add_special_tokens, chat.param)
+
+    def prompt_with(self, text: str, image_urls: list[str]) -> Prompt:
+        album = Album(self.image_reader, self.pictures)
+        return self._with_images(album.in_text(text, image_urls, "prompt"), album, True, "prompt")
+
+    def _with_images(self, text: str, album: Album, special: bool, param: str) -> Prompt:
+        if (rows := album.num_rows) >= self.context_tokens:
+            raise self._hopeless(rows, param)
+        encode = partial(self.encode, add_special_tokens=special, param=param)
+        return Prompt(text, *album.encode(text, encode, param))
+
+    def _hopeless(self, fewest_tokens: int, param: str) -> RequestError:
+        error = prompt_too_long(fewest_tokens, self.context_tokens, param)
+        message = error.message.replace(": ", ": at least ", 1)
+        return RequestError(message, param=param, code=error.code)
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         # Tokenising takes many times the text's size in memory, so a hopeless text is not tried.
         fewest_tokens = len(text) // self.tokenizer.longest_token_bytes
         if len(text) > 1_000_000 and fewest_tokens >= self.context_tokens:
-            error = prompt_too_long(fewest_tokens, self.context_tokens, param)
-            message = error.message.replace(": ", ": at least ", 1)
-            raise RequestError(message, param=param, code=error.code)
+            raise self._hopeless(fewest_tokens, param)
         return self.tokenizer.encode(text, add_special_tokens)
 
     def check_ids(self, tokens: Collection[int], param: str) -> None:
@@ -117,14 +170,14 @@ class RequestBuilder:
 
     def _request(
         self,
-        prompt: list[int],
+        given: Prompt,
         param: str,
         options: Options,
         extras: Extras,
         grammar: str | None,
         bad_words: list[list[int]],
     ) -> Request:
-        if not prompt:
+        if not (prompt := given.tokens):
             raise bad_field(param, "must hold at least one token")
         room = self.context_tokens - len(prompt)
         if room < 1:
@@ -175,7 +228,18 @@ class RequestBuilder:
             priority=options.priority,
             cache_salt=options.cache_salt,
             adapter=self.adapter,
+            images=given.images,
         )
+
+
+def _image_reader(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, settings: ImageSettings
+) -> "ImageReader | None":
+    if not (processor := open_processor(checkpoint)):
+        return None
+    from ..images.reader import ImageReader  # a model of text alone never loads Pillow
+
+    return ImageReader(processor, tokenizer.vocabulary.name, settings)
 
 
 def _check_combination(options: Options, has_grammar: bool) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import json
 import logging
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from ..common.errors import RequestError, StartupError
@@ -11,6 +11,7 @@ from .chat import Chat, Function, FunctionCall, JsonObject, ToolCall, text_of
 from .checked import bad_field, check_values
 from .formats import Formats
 from .history import REPAIRS, History, Repair, calls_as_text, describe_tools, stray_results_as_user
+from .images import Album, Turns
 from .probing import needed_repairs
 
 log = logging.getLogger(__name__)
@@ -45,12 +46,14 @@ class ChatTemplate:
             self._needs_parts = True
             self._needs_parts = self._shows_a_question()
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, album: Album | None = None) -> str:
+        """Its images go to the `album`, and the text has their numbers."""
+        album = album or Album()
         if not chat.messages:
             raise bad_field(chat.param, "must not be empty")
         if taken := self._reserved & chat.template_arguments.keys():
             raise bad_field("chat_template_kwargs", f"may not set {min(taken)!r}")
-        turns = [_plain(chat, index) for index in range(len(chat.messages))]
+        turns = album.take([_plain(chat, index) for index in range(len(chat.messages))], chat.param)
         tools = [_described(tool) for tool in chat.tools]
         may_call, continues = chat.tool_choice != "none", chat.continue_final_message
         history = History(turns, tools, self._formats, may_call, continues)
@@ -63,7 +66,7 @@ class ChatTemplate:
         for repairs in dict.fromkeys([usual, usual | {describe_tools}, frozenset(REPAIRS)]):
             repaired = history.repaired(repairs)
             try:
-                text = self._apply(repaired, variables, chat)
+                text = self._apply(repaired, variables, chat, album)
             except RequestError as refusal:
                 refusals.append(refusal)
                 continue
@@ -71,25 +74,27 @@ class ChatTemplate:
                 return text
         raise refusals[0]
 
-    def _apply(self, history: History, variables: JsonObject, chat: Chat) -> str:
+    def _apply(self, history: History, variables: JsonObject, chat: Chat, album: Album) -> str:
         try:
             turns = self._formats.history(history.turns)
-            text: str = self._tokenizer.apply_chat_template(
-                list(map(_with_parts, turns)) if self._needs_parts else turns,
-                tools=history.tools or self._no_tools,
-                tokenize=False,
-                add_generation_prompt=chat.add_generation_prompt
-                and not chat.continue_final_message,
-                continue_final_message=chat.continue_final_message,
-                **variables,
-            )
+            return album.render(partial(self._text, variables, chat), turns, history.tools)
         except Exception as error:  # a template is a program, and may fail in any way
             raise bad_field(chat.param, f"refused by the chat template: {error}") from None
+
+    def _text(self, variables: JsonObject, chat: Chat, turns: Turns, tools: Turns) -> str:
+        text: str = self._tokenizer.apply_chat_template(
+            list(map(_with_parts, turns)) if self._needs_parts else turns,
+            tools=tools or self._no_tools,
+            tokenize=False,
+            add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+            continue_final_message=chat.continue_final_message,
+            **variables,
+        )
         return text
 
     def _probe(self, history: History, **variables: object) -> str:
         try:
-            return self._apply(history, self._defaults | variables, Chat(messages=[]))
+            return self._apply(history, self._defaults | variables, Chat(messages=[]), Album())
         except RequestError:
             return ""
 
@@ -123,7 +128,9 @@ def _switched(variables: JsonObject) -> JsonObject:
 
 
 def _with_parts(turn: JsonObject) -> JsonObject:
-    return turn | {"content": [{"type": "text", "text": turn["content"]}]}
+    if isinstance(content := turn["content"], list):
+        return turn
+    return turn | {"content": [{"type": "text", "text": content}]}
 
 
 def _concerns_a_tool(turn: JsonObject) -> bool:

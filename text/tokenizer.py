@@ -93,7 +93,9 @@ class Tokenizer:
 
 
 def _built_in_template(folder: Path, tool_call_parser: str | None) -> str | None:
-    """For a model that ships none."""
+    """For a tokenizer that has none."""
+    if (of_processor := folder / "chat_template.json").exists():
+        return read_json(of_processor).get("chat_template")
     config = folder / "config.json"
     model_type = read_json(config).get("model_type") if config.exists() else None
     return DEEPSEEK_V32_TEMPLATE if "deepseek_v32" in (model_type, tool_call_parser) else None

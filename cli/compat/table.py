@@ -14,7 +14,7 @@ ON, OFF, EITHER, NEVER = (True,), (False,), (True, False), ()
 
 KERNELS = "batonkv has its own kernels, which --kernels chooses among; leave it out"
 GRAPHS = "steps are captured but never compiled, and --enforce-eager turns that off; leave it out"
-TEXT_ONLY = "only text is served; leave it out"
+MEDIA = "only text and images are served, with the model's own processor; leave it out"
 SPECULATION = "the only drafts are n-grams, from --speculative-tokens N"
 REPLICAS = "run more nodes, with `batonkv serve --decode N` or `batonkv decode`"
 ONE_MACHINE = "a node's ranks share one machine; use --tensor-parallel-size"
@@ -99,8 +99,7 @@ _ROWS: dict[str, dict[str, Any]] = {
         "convert": ("auto", "none"),
         "pooler-config": NEVER,
     },
-    TEXT_ONLY: {
-        "language-model-only": ON,
+    MEDIA: {
         "skip-mm-profiling": ON,
         "mm-processor-cache-gb": ("0",),
         "enable-prompt-embeds": OFF,
@@ -202,8 +201,8 @@ _ROWS: dict[str, dict[str, Any]] = {
 }
 _ADVICE_BY_PREFIX = {
     "data-parallel-": REPLICAS,
-    "mm-": TEXT_ONLY,
-    "video-": TEXT_ONLY,
+    "mm-": MEDIA,
+    "video-": MEDIA,
     "spec-": SPECULATION,
     "eplb-": EXPERTS,
     "mamba-": "no recurrent state is kept; leave it out",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from .syntax import Value, count_of
-from .table import GRAPHS, KERNELS, SPECULATION, TEXT_ONLY
+from .table import GRAPHS, KERNELS, MEDIA, SPECULATION
 
 # None leaves a flag at its default. A dict is added to the flag's JSON.
 Flags = dict[str, Value | dict[str, Any] | None]
@@ -90,9 +90,15 @@ def _optimization_level(text: str) -> Flags:
 
 
 def _media_limits(text: str) -> Flags:
-    if any(_object(text, ["image", "video", "audio"], TEXT_ONLY).values()):
-        raise Refusal(TEXT_ONLY)
-    return {}
+    limits = _object(text, ["image", "video", "audio"], MEDIA)
+    images = limits.pop("image", None)
+    if any(limits.values()):
+        raise Refusal(MEDIA)
+    if isinstance(images, dict):  # with a size to reserve memory by
+        images = images.get("count")
+    if images is None:
+        return {}
+    return {"language-model-only": True} if images == 0 else {"max-images": str(images)}
 
 
 def _structured_outputs(text: str) -> Flags:

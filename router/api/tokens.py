@@ -56,8 +56,7 @@ def _tokenize(body: TokenizeRequest, context: Context) -> Tokenized:
             continue_final_message=body.continue_final_message,
             template_arguments=body.chat_template_kwargs,
         )
-        text = builder.tokenizer.template.render(chat)
-        tokens = builder.encode(text, bool(body.add_special_tokens), "messages")
+        tokens = builder.prompt_of(chat, body.add_special_tokens).tokens
     else:
         raise bad_field("prompt", "give either prompt or messages")
     names = list(map(builder.tokenizer.vocabulary.name, tokens)) if body.return_token_strs else None

@@ -92,8 +92,8 @@ class Background:
         self._start(work, lease, None)
 
     def _rebuild(self, stored: Unfinished, request: Request, caller: Caller) -> Work:
-        # It serves only to read replies: the stored request has the prompt and its limits.
-        builder = replace(self._model.builder, context_tokens=2**31)
+        # It serves only to read replies: the stored request has the prompt, images and limits.
+        builder = replace(self._model.builder, context_tokens=2**31, pictures={})
         context = Context(
             builder, "", caller.request_id, history=stored.history, served=self._model
         )

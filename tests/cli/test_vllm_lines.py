@@ -43,7 +43,7 @@ def changes(line):
         "--enable-auto-tool-choice --enable-chunked-prefill --enable-lora --max-lora-rank 64",
         "--disable-log-requests --no-enable-log-requests --uvicorn-log-level=warning",
         "--kv_cache_dtype auto -pp 1 -dp 1 --no-enable-expert-parallel --async-scheduling",
-        "--language-model-only --limit-mm-per-prompt.image 0 --max-model-len -1",
+        "--skip-mm-profiling --limit-mm-per-prompt.video 0 --max-model-len -1",
         "--max-model-len 8k --max-model-len auto --kv-cache-dtype fp8 --kv-cache-dtype auto",
     ],
 )
@@ -148,7 +148,7 @@ def test_every_flag_that_cannot_be_honoured_is_in_one_message_with_advice():
         ("serve m -sc.method mtp -sc.num_speculative_tokens 1", "--speculative-tokens"),
         ("serve m -sc.method ngram -sc.num_speculative_tokens 1 -sc.more 2", "n-grams"),
         ("serve m -cc.mode=3", "never compiled"),
-        ("serve m --limit-mm-per-prompt.image 1", "only text"),
+        ("serve m --limit-mm-per-prompt.video 1", "only text and images"),
         ("serve m --kv-transfer-config.kv_connector LMCacheConnectorV1", "--host-cache-gib"),
         ("serve m --compilation-config {", "not JSON"),
         (f"serve m {NIXL}", "behind `batonkv router`"),

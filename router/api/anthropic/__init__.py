@@ -102,8 +102,7 @@ def _prepare(body: MessagesRequest, context: Context) -> MessagesReply:
 
 
 def _count(body: CountTokensRequest, context: Context) -> TokenCount:
-    text = context.builder.tokenizer.template.render(body.chat(context))
-    return TokenCount(len(context.builder.encode(text, False, "messages")))
+    return TokenCount(len(context.builder.prompt_of(body.chat(context)).tokens))
 
 
 ENDPOINTS = [

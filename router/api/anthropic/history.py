@@ -13,6 +13,7 @@ from ....text.chat import (
     ToolCall,
     ToolName,
     left_out,
+    marked_image,
 )
 from ....text.checked import bad_field, convert
 from ..hosted import record_of
@@ -149,7 +150,10 @@ class Conversation:
                 return f"The tool {block.tool_name} can now be called."
             case "tool_addition" | "tool_removal":
                 return self._change_tool(block, param)
-            case "image" | "document":
+            case "image":
+                url = f"data:;base64,{source['data']}" if "data" in source else source.get("url")
+                return marked_image(block.type, url, param if refuse else None)
+            case "document":
                 return left_out(block.type, param if refuse else None)
             case _:
                 return record_of(block.name or block.type, block.input or block.content)
