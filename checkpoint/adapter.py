@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,8 +17,8 @@ from .rope import Size
 
 _T = TypeVar("_T")
 
-_CONFIG_FILE = "adapter_config.json"
-_WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"  # PEFT wrote the second until 0.7
+CONFIG_FILE = "adapter_config.json"
+WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"  # PEFT wrote the second until 0.7
 
 # What these decide is either over once training is, or shows in the names of the tensors.
 _SETTLED_OPTIONS = {
@@ -65,32 +66,55 @@ def _first_match(patterns: dict[str, _T], module: str, otherwise: _T) -> _T:
     return next(matching, otherwise)
 
 
+class AdapterChangedError(StartupError):
+    """Its files are gone, or are no longer those that had its digest."""
+
+
 @dataclass(frozen=True)
 class Adapter:
     weights: Path
+    size: int  # of that file, in bytes
     config: LoraConfig
     digest: str  # of all that decides its maths, and so not of its name or place
 
     @classmethod
-    def open(cls, place: str | Path, download_dir: str | None = None) -> "Adapter":
-        """A folder, or a name on the hub."""
+    def open(
+        cls, place: str | Path, download_dir: str | None = None, digest: str = ""
+    ) -> "Adapter":
+        """A folder, or a name on the hub. A `digest` is taken on trust, until `read`."""
         files = ModelFiles(str(place), download_dir=download_dir)
-        config_path = files.fetch(_CONFIG_FILE) / _CONFIG_FILE
+        config_path = files.fetch(CONFIG_FILE) / CONFIG_FILE
         raw = {key: value for key, value in read_json(config_path).items() if value is not None}
         try:
             _refuse_other_options(raw)
             config = msgspec.convert(raw, LoraConfig)
         except (msgspec.ValidationError, ValueError) as error:
             raise StartupError(f"{config_path}: {error}") from None
-        if not (weights := files.first_of(_WEIGHT_FILES)):
-            raise StartupError(f"{place} has neither {' nor '.join(_WEIGHT_FILES)}")
+        if not (weights := files.first_of(WEIGHT_FILES)):
+            raise StartupError(f"{place} has neither {' nor '.join(WEIGHT_FILES)}")
         try:
             with weights.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256")
+                size = os.fstat(file.fileno()).st_size
+                digest = digest or _digest(hashlib.file_digest(file, "sha256"), config)
         except OSError as error:
             raise StartupError(f"cannot read {weights}: {error.strerror}") from None
-        digest.update(msgspec.json.encode(config))
-        return cls(weights, config, digest.hexdigest()[:32])
+        return cls(weights, size, config, digest)
+
+    def read(self) -> bytes:
+        """Its weights. Other weights would put their KV in the cache under this one's digest."""
+        try:
+            with self.weights.open("rb") as file:
+                data = file.read(self.size)
+        except OSError as error:
+            raise AdapterChangedError(f"cannot read {self.weights}: {error.strerror}") from None
+        if _digest(hashlib.sha256(data), self.config) != self.digest:
+            raise AdapterChangedError(f"{self.weights} has changed since it was opened")
+        return data
+
+
+def _digest(of_weights: "hashlib._Hash", config: LoraConfig) -> str:
+    of_weights.update(msgspec.json.encode(config))
+    return of_weights.hexdigest()[:32]
 
 
 def _refuse_other_options(raw: dict[str, Any]) -> None:

@@ -53,6 +53,7 @@ class Engine:
     fell_back: bool = False  # from a fast path that failed its self-check
     adapters: dict[str, str] = field(default_factory=dict)  # digests, by name
     tier: Tier = "tuned"
+    lora: Adapters | None = None
 
 
 def load_engine(
@@ -85,7 +86,6 @@ def load_engine(
     with room_for("the weights" if dummy else _describe_weights(checkpoint), device):
         target = Target(backend, getattr(torch, dtype), max_model_len, shard, settings.quantization)
         model = blueprint.build(target)
-        lora = Adapters(model, adapters.values())
 
     token_bytes = own_shape.kv_bytes_per_token(dtype)
     block_bytes = token_bytes * settings.block_size
@@ -98,12 +98,17 @@ def load_engine(
         or (512 if device.type == "cpu" else 8192),
         enable_prefix_caching=settings.enable_prefix_caching,
         speculative_tokens=settings.speculative_tokens,
+        adapter_slots=settings.max_loras if settings.enable_lora else 0,
         cheap_step_tokens=_CPU_CHEAP_STEP_TOKENS
         if device.type == "cpu"
         else _GPU_CHEAP_STEP_TOKENS,
     )
+    lora = None
+    if adapters or limits.adapter_slots:
+        with room_for("the adapters", device):
+            lora = Adapters(model, adapters.values(), limits, settings.max_lora_rank)
     if not limits.num_blocks:
-        blocks = _blocks_that_fit(model, limits, block_bytes, settings, gpu_fraction)
+        blocks = _blocks_that_fit(model, limits, block_bytes, settings, gpu_fraction, lora)
         limits = replace(limits, num_blocks=shard.smallest(blocks))
     pool_gib = limits.num_blocks * block_bytes / 2**30
     with room_for(f"{limits.num_blocks} KV blocks ({pool_gib:.1f} GiB) and a step", device):
@@ -134,9 +139,10 @@ def load_engine(
         backend.name,
         settings.overlap,
         warm_rates,
-        fell_back=bool(failed) or runner.capture_failed,
+        fell_back=bool(failed) or runner.capture_failed or bool(lora and lora.fell_back),
         adapters={name: adapter.digest for name, adapter in adapters.items()},
         tier=blueprint.tier,
+        lora=lora,
     )
 
 
@@ -151,12 +157,13 @@ def _blocks_that_fit(
     block_bytes: int,
     settings: EngineSettings,
     gpu_fraction: float,
+    adapters: Adapters | None,
 ) -> int:
     device = model.backend.device
     if device.type == "cpu":
         return default_num_blocks(block_bytes, model.weight_bytes, 1 / settings.node_count)
     with room_for(f"a step of --max-num-batched-tokens {limits.max_num_batched_tokens}", device):
-        budget = measure_memory(model, limits, gpu_fraction, capture=not settings.enforce_eager)
+        budget = measure_memory(model, limits, gpu_fraction, not settings.enforce_eager, adapters)
     return budget.num_blocks(block_bytes)
 
 

@@ -25,5 +25,8 @@ class EngineSettings:
     overlap: bool = True
     enforce_eager: bool = False  # no captured steps
     speculative_tokens: int = 0
+    enable_lora: bool = False  # adapters may come on demand
+    max_loras: int = 16  # of those, held at once
+    max_lora_rank: int = 16
     node_index: int = 0  # among the `node_count` nodes that share this machine's memory and GPUs
     node_count: int = 1

@@ -11,6 +11,7 @@ Role = Literal["prefill", "decode", "both"]
 # What a node understands beyond release 0.1. An older node drops a field that it does not know,
 # which can mean a wrong answer, so whatever is newer goes only to nodes that list it.
 FEATURES: tuple[str, ...] = ("waited", "bad_words", "roles")
+LORA_DIR = "lora_dir"  # the feature of a node that loads adapters on demand
 
 
 class Fingerprint(Struct, frozen=True):
@@ -65,6 +66,14 @@ class Rates(Struct, frozen=True):
     tower_token_s: float = 0.0  # the vision tower's time for one of an image's tokens
 
 
+class HeldAdapters(Struct, frozen=True):
+    """Of those that come on demand."""
+
+    digests: tuple[str, ...]  # in a slot, or on their way to one
+    spare_slots: int  # that no sequence needs
+    load_s: float  # for one, lately
+
+
 class Load(Struct, frozen=True, kw_only=True):
     rates: Rates
     sequences: int = 0  # generating, or about to
@@ -76,3 +85,4 @@ class Load(Struct, frozen=True, kw_only=True):
     leaving: bool = False
     role: Role | None = None  # one that a router has given it, in place of `NodeInfo.role`
     settling: bool = False  # it has changed role so lately that no node should yet
+    adapters: HeldAdapters | None = None

@@ -48,6 +48,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: int = 0  # lower goes first
     cache_salt: str = ""
     adapter: str = ""  # a LoRA adapter's digest
+    adapter_name: str = ""  # in --lora-dir, if it is to be loaded from there
     images: tuple[Image, ...] = ()
 
     @property

@@ -50,6 +50,7 @@ class Prefill(Message, frozen=True, tag="Prefill"):
     adapter: str = ""
     keeps: bool = False  # as in `Source`
     images: tuple[Image, ...] = ()
+    adapter_name: str = ""  # as in `Request`
 
 
 class Cancel(Message, frozen=True, tag="Cancel"):

@@ -44,6 +44,7 @@ class Generation:
             prompt_len=len(request.prompt),
             root=root_hash(request.cache_salt, request.adapter),
             adapter=request.adapter,
+            adapter_name=request.adapter_name,
             images=self._images,
             priority=request.priority,
             sampling=request.sampling,

@@ -3,9 +3,11 @@
 from bisect import bisect_left, insort
 from collections import deque
 from heapq import merge
+from itertools import chain
 from operator import attrgetter
 
 from ..cache.manager import CacheManager
+from .adapters import AdapterSlots
 from .drafts import Drafter
 from .images import ImageGate
 from .sequence import Sequence, State
@@ -23,6 +25,7 @@ class Scheduler:
         )
         self.pool = self.cache.pool
         self.drafter, self.images = Drafter(settings, self.cache), ImageGate(settings)
+        self.adapters = AdapterSlots(settings.adapter_slots)
         self.waiting: list[Sequence] = []  # both lists have the most important first
         self.admitted: list[Sequence] = []
         self.preemptions = 0
@@ -66,6 +69,7 @@ class Scheduler:
             return None
         step, members = Step(), list[Sequence]()
         self.starved = self.images.crowded = False
+        self.adapters.plan(chain(self.admitted, self._leaving), self.waiting)
         prompts = []
         # Streams go first, so that no prompt can take the whole budget from them.
         for sequence in tuple(self.admitted):
@@ -78,6 +82,8 @@ class Scheduler:
         for sequence in merge(prompts, tuple(self.waiting), key=_rank):
             if self._is_full(step) or self.images.crowded:
                 break
+            if sequence in self.adapters.blocked:
+                continue
             if sequence.state is State.WAITING and admitting:
                 prefix = self.cache.cached_prefix(sequence)
                 if self._is_being_computed(sequence, len(prefix)):

@@ -22,6 +22,7 @@ class State(Enum):
 class Sequence(Holding):
     priority: int = 0
     adapter: str = ""
+    adapter_name: str = ""  # only if it comes on demand
     sampling: Sampling | None = None  # without it, only the KV of `tokens` is wanted
     choice: int = 0
     max_len: int = 0  # sampling ends at this many tokens

@@ -11,6 +11,7 @@ class SchedulerSettings:
     enable_prefix_caching: bool = True
     speculative_tokens: int = 0  # the most drafts for one sequence in one step
     cheap_step_tokens: int = 24  # up to here a step mostly reads weights, so drafts cost little
+    adapter_slots: int = 0  # for adapters that come on demand
     tower: str = ""  # the digest of the model's vision tower, if it takes images
     whole_images: bool = False  # an image's tokens attend both ways, so they share a chunk
 

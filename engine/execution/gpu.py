@@ -16,6 +16,7 @@ from ...protocol.generation import Sampling
 from ...scheduling.settings import SchedulerSettings
 from ...scheduling.step import Chunk, SampleRequest, Step
 from ..settings import EngineSettings
+from .lora import Adapters
 from .memory import allocate_pool
 from .runner import Runner
 
@@ -76,14 +77,18 @@ class MemoryBudget:
 
 
 def measure_memory(
-    model: Model, limits: SchedulerSettings, fraction: float, capture: bool
+    model: Model,
+    limits: SchedulerSettings,
+    fraction: float,
+    capture: bool,
+    adapters: Adapters | None,
 ) -> MemoryBudget:
     """Rehearse on a small pool. The graphs hold its address, so they are captured again later."""
     device = model.backend.device
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     weights = torch.cuda.memory_reserved(device)
-    rehearse(model, limits, capture)
+    rehearse(model, limits, capture, adapters)
     working = torch.cuda.max_memory_reserved(device) - weights
     gc.collect()
     torch.cuda.empty_cache()
@@ -91,7 +96,9 @@ def measure_memory(
     return MemoryBudget(total, free, fraction, weights, working)
 
 
-def rehearse(model: Model, limits: SchedulerSettings, capture: bool) -> None:
+def rehearse(
+    model: Model, limits: SchedulerSettings, capture: bool, adapters: Adapters | None = None
+) -> None:
     """Run the step that needs most memory: every token, and a costly draw for each sequence."""
     sequences = min(limits.max_num_seqs, limits.max_num_batched_tokens)
     length, longer = divmod(limits.max_num_batched_tokens, sequences)
@@ -100,9 +107,11 @@ def rehearse(model: Model, limits: SchedulerSettings, capture: bool) -> None:
     draw = SampleRequest(sampling, choice=0, position=0, history=[0], prompt_len=1)
     # All in one block, since the result does not matter.
     chunks = [Chunk(i, 0, [0] * n, [0] * limits.blocks_for(n), draw) for i, n in enumerate(lengths)]
+    chunks[0].adapter = adapters.example if adapters else ""
     limits = replace(limits, num_blocks=max(limits.blocks_for(max(lengths)), 6))
     shape = model.kv_shape(limits.num_blocks, limits.block_size)
-    runner = Runner(model, allocate_pool(shape, model.dtype, model.backend.device), limits, capture)
+    pool = allocate_pool(shape, model.dtype, model.backend.device)
+    runner = Runner(model, pool, limits, capture, adapters=adapters)
     runner.launch(Step(chunks, num_tokens=sum(lengths))).result()
 
 

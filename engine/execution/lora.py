@@ -1,112 +1,185 @@
-"""LoRA adapters: low-rank terms, and heads of their own, for the rows that chose them."""
+"""LoRA adapters on the device: low-rank terms and whole heads, for the rows that chose them.
 
-from collections import defaultdict
+Each adapter has a slot, which is its place in the bank of every projection. Those given at start-up
+keep theirs. The others come and go in the slots that the scheduler's `AdapterSlots` hands out.
+"""
+
 from collections.abc import Iterable
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from ...checkpoint.adapter import Adapter
 from ...common.errors import StartupError
-from ...kernels.device import upload
-from ...layers.linear import Part, Project, Projection
-from ...layers.loader import Loader, Target
-from ...layers.weights import StoredWeights, renamed
+from ...kernels.backend import Batch
+from ...kernels.device import Mark, SideStream, pinned, upload
+from ...kernels.low_rank import Bank
+from ...kernels.low_rank_choice import checked_product
+from ...layers.linear import Project, Projection
 from ...models.model import Model
+from ...scheduling.settings import SchedulerSettings
+from .lora_file import Changes, Term, check_fits, read_changes
+from .memory import allocate_pool
+
+_NONE = -1  # the slot of a row without an adapter
+_RANK_STEP = 8  # a GPU's products want whole multiples
+_ALIGNMENT = 64  # values
+
+Runs = Iterable[tuple[str, int]]  # consecutive rows: their adapter's digest, and how many
 
 
-class _Term(NamedTuple):
-    """For all the parts of a projection at once, in the backend's own form."""
-
-    shrink: object
-    expand: object
-
-
-class _Changes(NamedTuple):
-    terms: dict[Projection, _Term]
-    copies: dict[Projection, Projection]  # its own, in place of the model's
+@dataclass
+class _Slot:
+    digest: str = ""
+    parts: set[tuple[Projection, int]] = field(default_factory=set)  # that it has a term for
+    rank: int = 0  # of all its terms, or 0 if they differ
+    heads: dict[Projection, Projection] = field(default_factory=dict)  # in place of the model's
+    changes_head: bool = False
 
 
 class Adapters:
-    def __init__(self, model: Model, adapters: Iterable[Adapter] = ()) -> None:
-        self._model = model
-        distinct = {adapter.digest: adapter for adapter in adapters}
-        self._changes = {digest: self._load(adapter) for digest, adapter in distinct.items()}
+    def __init__(
+        self,
+        model: Model,
+        fixed: Iterable[Adapter],
+        limits: SchedulerSettings,
+        max_rank: int,  # in the slots for those on demand, which come first
+    ) -> None:
+        on_demand, max_rows = limits.adapter_slots, limits.max_num_batched_tokens
+        self._model, self._device, self._max_rank = model, model.backend.device, max_rank
+        changes = {adapter.digest: read_changes(adapter, model) for adapter in fixed}
+        self._slots = [_Slot() for _ in range(on_demand + len(changes))]
+        self._fixed = {digest: slot for slot, digest in enumerate(changes, on_demand)}
+        self._loaded: dict[str, int] = {}
+        ranks = dict.fromkeys(model.projections if on_demand else (), max_rank)
+        for term in (term for each in changes.values() for term in each.terms):
+            ranks[term.projection] = max(ranks.get(term.projection, 0), len(term.shrink))
+        self._banks = self._allocate(ranks)
+        self._product, self.fell_back = checked_product(
+            model.backend, model.dtype, model.shape.hidden_size
+        )
+        self.can_capture = self._product.can_capture
+        self._slot_of_row = torch.full([max_rows], _NONE, dtype=torch.int32, device=self._device)
+        self._stream = SideStream(self._device)
+        for digest, slot in self._fixed.items():
+            self._write(slot, digest, changes[digest])
+            model.weight_bytes += head.weight.nbytes if (head := changes[digest].head) else 0
+        if on_demand:  # until its first load, so that checks and rehearsals have something to run
+            self._write(0, "made-up", _made_up(self._banks))
+            self._loaded["made-up"] = 0
+        self.example = self._slots[0].digest
 
-    def projector(self, runs: Iterable[tuple[str, int]]) -> Project | None:
-        """What to project rows with, unless it is the usual. `runs` are (adapter, rows)."""
-        if not self._changes:
-            return None
-        rows, first = defaultdict[str, list[int]](list), 0
-        for adapter, count in runs:
-            if adapter:
-                rows[adapter] += range(first, first + count)
-            first += count
-        ops, plain = self._model.backend, self._model.project
-        groups = [
-            (self._changes[digest], upload(own, torch.int64, ops.device))
-            for digest, own in rows.items()
-        ]
+    @torch.inference_mode()
+    def load(self, slot: int, adapter: Adapter) -> None:
+        """On a thread of its own, while steps run. None of those may use `slot`."""
+        check_fits(adapter, self._model, self._max_rank)
+        changes = read_changes(adapter, self._model)
+        if changes.head and self._device.type != "cpu":
+            raise StartupError(
+                "it has a whole head, for which a GPU has room only through --lora-modules"
+            )
+        if self._loaded.get(evicted := self._slots[slot].digest) == slot:
+            del self._loaded[evicted]
+        with self._stream.current():
+            self._write(slot, adapter.digest, changes)
+            Mark(self._device).wait()
+        self._loaded[adapter.digest] = slot
 
-        def project(x: Tensor, projection: Projection) -> Tensor:
+    def select(self, runs: Runs) -> None:
+        """Say whose rows the next `forward` has."""
+        slots = torch.tensor(self._slots_of(runs), dtype=torch.int32)
+        self._slot_of_row[: len(slots)].copy_(pinned(slots, self._device), non_blocking=True)
+
+    def forward(self, batch: Batch, pool: Tensor) -> Tensor:
+        """The model's. Nothing in it depends on the adapters, so one capture serves them all."""
+        project = self._projector(self._slot_of_row[: len(batch.token_ids)])
+        return self._model.forward(batch, pool, project)
+
+    def logits(self, hidden: Tensor, runs: Runs) -> Tensor:
+        slots = self._slots_of(runs)
+        used = {slot: self._slots[slot] for slot in {*slots} - {_NONE}}
+        if not any(each.changes_head for each in used.values()):
+            return self._model.logits(hidden)
+        plain = self._model.project
+
+        def with_own_heads(x: Tensor, projection: Projection) -> Tensor:
             out = plain(x, projection)
-            for changes, own in groups:
-                if copy := changes.copies.get(projection):
-                    out.index_copy_(0, own, plain(x.index_select(0, own), copy))
-                if term := changes.terms.get(projection):
-                    narrow = ops.linear(x.index_select(0, own), term.shrink)
-                    out.index_add_(0, own, ops.linear(narrow, term.expand))
+            for slot, each in used.items():
+                if head := each.heads.get(projection):
+                    own = [row for row, other in enumerate(slots) if other == slot]
+                    rows = upload(own, torch.int64, self._device)
+                    out.index_copy_(0, rows, plain(x.index_select(0, rows), head))
             return out
 
-        return project if groups else None
+        project = self._projector(upload(slots, torch.int32, self._device), with_own_heads)
+        return self._model.logits(hidden, project)
 
-    def _load(self, adapter: Adapter) -> _Changes:
-        weights, changes = StoredWeights(adapter.weights), _Changes({}, {})
-        for projection in self._model.projections:
-            if any(weights.has(_tensor(part, "lora_A")) for part in projection.parts):
-                changes.terms[projection] = self._term(projection, adapter, weights)
-            if copy := self._saved_head(projection, weights):
-                changes.copies[projection] = copy
-        weights.finish()
-        if not any(changes):
-            raise StartupError(f"{adapter.weights} changes none of the model's layers")
-        return changes
+    def _projector(self, slot_of_row: Tensor, plain: Project | None = None) -> Project:
+        base = plain or self._model.project
+        groups = self._product.group(slot_of_row, len(self._slots))
 
-    def _saved_head(self, projection: Projection, weights: StoredWeights) -> Projection | None:
-        """PEFT saves a head whole if it was trained whole, and also beside a term on it."""
-        model, part = self._model, projection.parts[0]
-        for name in part.name, f"{part.name}.base_layer":
-            if part.name == model.head_name and weights.has(f"{name}.weight"):
-                loader = Loader(weights, Target(model.backend, model.dtype, 0, model.shard))
-                has_bias = weights.has(f"{name}.bias")
-                head = loader.fixed_projection(replace(part, name=name), has_bias=has_bias)
-                model.weight_bytes += loader.loaded_bytes
-                return head
-        return None
+        def project(x: Tensor, projection: Projection) -> Tensor:
+            out, bank = base(x, projection), self._banks.get(projection)
+            return self._product.add(out, x, bank, groups) if bank else out
 
-    def _term(self, projection: Projection, adapter: Adapter, weights: StoredWeights) -> _Term:
-        """Sliced as the projection is, so that ranks can sum their terms along with the rest."""
-        shrinks, expands = [], []
-        for part in projection.parts:
-            shrink, expand = torch.empty(0, part.inputs), torch.empty(part.outputs, 0)
-            if weights.has(name := _tensor(part, "lora_A")):
-                # Patterns name a module as its own family does, which may not be as we do.
-                module = weights.stored_name(name).removesuffix(".lora_A.weight")
-                module = module.removeprefix("base_model.model.")
-                rank = adapter.config.rank(module)
-                shrink = weights.take(name, rank, part.inputs)
-                expand = weights.take(_tensor(part, "lora_B"), part.outputs, rank)
-                expand = expand.float() * adapter.config.scale(module)
-            shrinks.append(shrink[:, part.columns].float())
-            expands.append(expand[part.rows])
-        stacked = [
-            m.to(self._model.dtype) for m in (torch.cat(shrinks), torch.block_diag(*expands))
-        ]
-        self._model.weight_bytes += sum(matrix.nbytes for matrix in stacked)
-        return _Term(*map(self._model.backend.pack, stacked))
+        return project
+
+    def _slots_of(self, runs: Runs) -> list[int]:
+        slots: list[int] = []
+        for digest, rows in runs:
+            own = self._fixed if digest in self._fixed else self._loaded
+            slots += [own[digest] if digest else _NONE] * rows
+        return slots
+
+    def _allocate(self, ranks: dict[Projection, int]) -> dict[Projection, Bank]:
+        shapes = {
+            each: (len(self._slots), _round_up(rank, _RANK_STEP), *_own_shape(each))
+            for each, rank in ranks.items()
+        }
+        sizes = (_round_up(Bank.size(*shape), _ALIGNMENT) for shape in shapes.values())
+        *starts, total = accumulate(sizes, initial=0)
+        flags = "--max-loras with --max-lora-rank"
+        memory = allocate_pool((max(total, 1),), self._model.dtype, self._device, flags)
+        self._model.weight_bytes += memory.nbytes
+        return {
+            each: Bank.over(memory[start:], *shape)
+            for (each, shape), start in zip(shapes.items(), starts, strict=True)
+        }
+
+    def _write(self, slot: int, digest: str, changes: Changes) -> None:
+        before, ranks = self._slots[slot], {len(term.shrink) for term in changes.terms}
+        parts = {(term.projection, term.part) for term in changes.terms}
+        rank = ranks.pop() if len(ranks) == 1 else 0
+        # Mostly the adapters of a folder have one shape, and each overwrites the last whole.
+        for projection, part in before.parts - parts if rank == before.rank > 0 else before.parts:
+            self._banks[projection].clear(part, slot)
+        after = self._slots[slot] = _Slot(digest, parts, rank)
+        for term in changes.terms:
+            self._banks[term.projection].write(term.part, slot, term.shrink, term.expand)
+        if head := changes.head:
+            matrix = self._model.backend.pack(head.weight.contiguous(), head.bias)
+            after.heads[head.projection] = Projection(head.projection.parts, matrix)
+        names = (projection.parts[part].name for projection, part in parts)
+        after.changes_head = bool(head) or self._model.head_name in names
 
 
-def _tensor(part: Part, factor: str) -> str:
-    return renamed(f"{part.name}.{factor}.weight")
+def _own_shape(projection: Projection) -> tuple[int, list[int]]:
+    """This rank's inputs, and its outputs in each part."""
+    first = projection.parts[0]
+    widths = [len(range(part.outputs)[part.rows]) for part in projection.parts]
+    return len(range(first.inputs)[first.columns]), widths
+
+
+def _made_up(banks: dict[Projection, Bank]) -> Changes:
+    terms = []
+    for projection in banks:
+        inputs, widths = _own_shape(projection)
+        shrink, expand = torch.linspace(-1, 1, inputs), torch.linspace(-1, 1, widths[0])
+        terms.append(Term(projection, 0, shrink[None] * inputs**-0.5, expand[None] / 4))
+    return Changes(terms, None)
+
+
+def _round_up(value: int, step: int) -> int:
+    return -(-value // step) * step

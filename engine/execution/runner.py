@@ -23,7 +23,7 @@ from ..sampling.sampler import SampledTokens, Sampler
 from ..sampling.scores import PromptScores
 from .capture import checked_capture
 from .inputs import InputBuffers
-from .lora import Adapters
+from .lora import Adapters, Runs
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,18 @@ class Runner:
         self._model, self._pool, self._backend = model, pool, model.backend
         self._device = device = self._backend.device
         self._inputs = InputBuffers(settings, device)
-        self._adapters, self._max_rows = adapters or Adapters(model), settings.max_num_seqs
+        self._adapters, self._max_rows = adapters, settings.max_num_seqs
         capture &= model.can_capture and model.shard.can_replay
         eager = partial(model.forward, pool=pool)
         captured = checked_capture(model, eager, self._inputs, settings) if capture else eager
         self._forward, self.capture_failed = captured or eager, captured is None
+        if adapters:  # a capture of their own, so that a step without any pays nothing
+            eager = partial(adapters.forward, pool=pool)
+            adapters.select([("", 1), (adapters.example, settings.max_num_batched_tokens - 1)])
+            capture &= adapters.can_capture
+            captured = checked_capture(model, eager, self._inputs, settings) if capture else eager
+            self._adapted_forward = captured or eager
+            self.capture_failed |= captured is None
         self._sampler = Sampler(self._backend, grammars)
         self._last: SampledTokens | None = None
         self._thread = self._reader = ThreadPoolExecutor(1, "compute", bind_thread, (device,))
@@ -80,10 +87,11 @@ class Runner:
             self._backend.copy_blocks(self._pool, sources, targets)
         batch = self._inputs.load(self._with_drafts_apart(step))
         self._fill_pending(step, batch)
-        project = self._adapters.projector((c.adapter, len(c.tokens)) for c in step.chunks)
-        hidden = (
-            self._model.forward(batch, self._pool, project) if project else self._forward(batch)
-        )
+        if self._adapters and any(chunk.adapter for chunk in step.chunks):
+            self._adapters.select((chunk.adapter, len(chunk.tokens)) for chunk in step.chunks)
+            hidden = self._adapted_forward(batch)
+        else:
+            hidden = self._forward(batch)
         prompts = PromptScores(step, hidden, self._prompt_logits)
         self._last = self._sample(step, hidden)
         return _Queued(step, prompts, self._last, start, end=Mark(self._device))
@@ -131,11 +139,14 @@ class Runner:
             return None
         if len(rows) < len(hidden):
             hidden = hidden[self._indices(rows)]
-        project = self._adapters.projector((c.adapter, 1 + c.drafts) for c in step.chunks if c.draw)
-        return self._sampler.sample(self._model.logits(hidden, project), draws)
+        runs = ((chunk.adapter, 1 + chunk.drafts) for chunk in step.chunks if chunk.draw)
+        return self._sampler.sample(self._logits(hidden, runs), draws)
 
     def _prompt_logits(self, hidden: Tensor, adapter: str) -> Tensor:
-        return self._model.logits(hidden, self._adapters.projector([(adapter, len(hidden))]))
+        return self._logits(hidden, [(adapter, len(hidden))])
+
+    def _logits(self, hidden: Tensor, runs: Runs) -> Tensor:
+        return self._adapters.logits(hidden, runs) if self._adapters else self._model.logits(hidden)
 
     def _indices(self, values: list[int] | list[tuple[int, int]]) -> Tensor:
         return upload(values, torch.int64, self._device)

@@ -4,6 +4,7 @@
 
 #include "encoder.h"
 #include "kernels.h"
+#include "low_rank.h"
 #include "tile.h"
 
 #if defined(__x86_64__)
@@ -37,6 +38,7 @@ constexpr Kernel kKernels[] = {
     kernel<HeadNormArgs, norm_heads>("norm_heads"),
     kernel<ScaleArgs, scale>("scale"),
     kernel<ExpertsArgs, mix_experts>("mix_experts"),
+    kernel<LowRankArgs, add_low_rank>("add_low_rank"),
     kernel<GateArgs, gated_activation>("gated_activation"),
     kernel<RotateArgs, rotate_and_store>("rotate_and_store"),
     kernel<AttentionArgs, attention>("attention"),
