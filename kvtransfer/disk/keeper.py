@@ -23,7 +23,7 @@ def saved_blocks(layout: Layout, heads: int) -> list[tuple[int, BlockHash, int]]
     """For `Tier.restore`: those that every rank has whole, from one and the same save."""
     ranks = [replace(layout, rank=rank).records() for rank in range(layout.ranks)]
     found = []
-    for block in range(layout.units // heads):
+    for block in sorted({unit // heads for unit in ranks[0]}):  # the tier may be huge, and empty
         records = [rank.get(block * heads + head) for rank in ranks for head in range(heads)]
         labels = {record[0] if record else None for record in records}
         if len(labels) == 1 and (label := labels.pop()):
