@@ -77,7 +77,7 @@ def bench(
     from ..bench.load.client import Server
     from ..bench.load.session import measure, show
 
-    server = Server(_base_url(url), model, api_key, timeout, ignore_eos)
+    server = Server(base_url(url), model, api_key, timeout, ignore_eos)
     seed = secrets.randbelow(10**9) if seed is None else seed
     axis, runs = _runs(load, shape, replaying, scale, seed)
     report.check_plot()
@@ -161,7 +161,7 @@ def _numbers(flag: str, text: str, kind: type[float]) -> list[float]:
     raise StartupError(f"{flag} {text} must be numbers above 0 and up to 100000, such as 1,4,16")
 
 
-def _base_url(url: str) -> str:
+def base_url(url: str) -> str:
     with suppress(ValueError):
         parts = urlsplit(url if "://" in url else f"http://{url}")
         if "@" in parts.netloc:

@@ -14,6 +14,7 @@ from ..common.errors import StartupError
 from ..common.garbage import collect_seldom
 from ..protocol.cluster import Role
 from ..protocol.connection import SECRET_VARIABLE
+from .batch.command import batch
 from .bench import bench
 from .check import check
 from .compat.rewriting import rewritten
@@ -145,6 +146,7 @@ def route(
     run_router(model, source, discovery, process, router)
 
 
+app.command()(batch)
 app.command()(bench)
 app.command()(simulate)
 app.command()(plan)

@@ -1,0 +1,1 @@
+"""`batonkv batch`: a file of requests, run against a server."""
