@@ -7,11 +7,12 @@ from pathlib import Path
 from ..common.errors import StartupError
 from .adapter import CONFIG_FILE, WEIGHT_FILES, Adapter
 
+_LONGEST_CAUSE = 500
 _SETTLED_NS = 2 * 10**9  # a file that changes twice within a tick of its clock looks unchanged
 
 
 class AdapterFolder:
-    """Every method reads the disk, and may be called from any thread."""
+    """It reads the disk for every question, and may be asked from any thread."""
 
     def __init__(self, root: Path) -> None:
         self._root = Path(os.path.realpath(os.path.expanduser(root)))
@@ -45,17 +46,15 @@ class AdapterFolder:
         now, state = time.time_ns(), _state(folder)
         known_state, digest = self._digests.get(name, (None, ""))
         if state != known_state:
-            try:
-                digest = Adapter.open(folder).digest
-            except StartupError as error:
-                raise StartupError(self.without_paths(error)) from None
+            digest = Adapter.open(folder).digest
             if all(now - changed > _SETTLED_NS for *_, changed in state):
                 self._digests[name] = state, digest
         return digest
 
-    def without_paths(self, error: Exception) -> str:
-        """Its message for a client, who need not know where the folder is."""
-        return str(error).replace(f"{self._root}{os.sep}", "")
+    def explain(self, name: str, error: Exception) -> str:
+        """For a client, who need not know where the folder is."""
+        cause = str(error).replace(f"{self._root}{os.sep}", "") or type(error).__name__
+        return f"model: the adapter {name!r} cannot be served: {cause[:_LONGEST_CAUSE]}"
 
 
 def _state(folder: Path) -> list[tuple[int, int, int]]:

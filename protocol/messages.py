@@ -91,6 +91,9 @@ class Timings(Struct, frozen=True):
     transfer_s: float  # the part that did not overlap with computing
 
 
+ADAPTER_CHANGED = "adapter_changed"  # the code of a node whose files lack the request's digest
+
+
 class Failure(Struct, frozen=True):
     kind: Literal["invalid", "overloaded", "unable"]  # only the first is the request's own fault
     message: str

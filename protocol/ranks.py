@@ -52,3 +52,11 @@ class Check(Message, frozen=True, tag="Check"):
 
 
 KvCall = Expect | Forget | Write | Copy | Commit | Check
+
+
+class LoadAdapter(Message, frozen=True, tag="LoadAdapter"):
+    """For each rank's share of the model, rather than of the KV."""
+
+    slot: int
+    folder: str
+    digest: str

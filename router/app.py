@@ -104,12 +104,13 @@ def _add_model_routes(app: FastAPI, catalog: Catalog) -> None:
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> Response:
-        offers = Menu(catalog, request.scope["bill"]).offers.values()
+        offers = await asyncio.to_thread(Menu(catalog, request.scope["bill"]).listed)
         return json_response({"object": "list", "data": list(map(card, offers))})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str, request: Request) -> Response:
-        return json_response(card(Menu(catalog, request.scope["bill"]).pick(name)))
+        offer = await asyncio.to_thread(Menu(catalog, request.scope["bill"]).pick, name)
+        return json_response(card(offer))
 
 
 def _add_operator_routes(

@@ -94,14 +94,15 @@ def commit(
     job = Prefill(
         key, tokens, request.priority, request.cache_salt, _source(prefill), request.adapter, keeps
     )
-    job = replace(job, images=request.images)
+    job = replace(job, images=request.images, adapter_name=request.adapter_name)
     source = Source(prefill.node.address, len(tokens), key, keeps)
     return Generate(key, request, source, outputs), job
 
 
 def _claim(work: PromptPlan, query: PlacementQuery, sequences: int, tokens: int) -> None:
     node = work.node
-    node.claim(Claim(sequences, tokens, -(-query.tokens // node.info.fingerprint.block_size)))
+    blocks = -(-query.tokens // node.info.fingerprint.block_size)
+    node.claim(Claim(sequences, tokens, blocks, query.adapter))
     node.chosen_at = next(_placements)
 
 

@@ -11,11 +11,12 @@ from prometheus_client import CollectorRegistry
 
 from ..cluster.index import Probes
 from ..common.errors import RequestError, prompt_too_long
-from ..protocol.cluster import Role
+from ..protocol.cluster import LORA_DIR, Role
 from ..protocol.generation import Request
 from ..protocol.hashing import chain_hashes, root_hash
 from ..protocol.images import IMAGES, as_seen_by
 from ..protocol.messages import Assign
+from .adapters import AdapterResolver
 from .admission import Admission
 from .contract import Caller
 from .dispatch import Candidates, candidates, known_tokens
@@ -50,6 +51,7 @@ class LiveFleet:
         self.leaving = False
         self._started = self._rebalancing = False
         self._heard_of: dict[str, str] = {}
+        self.resolver = AdapterResolver(folder) if (folder := settings.adapter_folder) else None
         self.typical_output = TypicalOutput()
 
     @property
@@ -85,6 +87,11 @@ class LiveFleet:
                 other = ", or serves only this model's text" * (field == IMAGES)
                 message = f"{field}: every node is of a release without it{other}"
                 raise RequestError(message, param=field)
+        if request.adapter_name:
+            if self.nodes.links and not any(LORA_DIR in v.info.features for v in self.nodes.links):
+                raise RequestError("model: no node has --lora-dir", param="model", status=503)
+            assert self.resolver
+            request = await self.resolver.with_digest(request)
         if caller.bill:
             request = caller.bill.tenant.confine(request)
         run = LiveRun(self, request, caller, produced)
@@ -159,7 +166,9 @@ class LiveFleet:
         # request that may run to the end of the context, as a chat without `max_tokens` may.
         if longest >= self.context_tokens:
             longest = int(_NEARLY_ALL * longest)
-        if request.adapter:
+        if request.adapter_name:
+            nodes = [view for view in nodes if LORA_DIR in view.info.features]
+        elif request.adapter:
             nodes = [view for view in nodes if request.adapter in view.info.adapters.values()]
         if request.images:  # which a prefill node must know of too
             nodes = [view for view in nodes if IMAGES in view.info.features]
@@ -196,6 +205,7 @@ class LiveFleet:
             held if reuses_kv else {},
             reuses_kv,
             tower_costs(images, group.holders),
+            request.adapter if request.adapter_name else "",
         )
 
     async def _held(self, probes: Probes, holders: list[NodeView]) -> dict[str, int]:

@@ -104,6 +104,7 @@ class Front:
             model.builder,
             context_tokens=offer.context_tokens,
             adapter=offer.adapter,
+            adapter_name=offer.adapter_name,
             pictures=pictures,
         )
         return Context(builder, offer.name, request_id, self._hosted_tools, history, model)

@@ -17,6 +17,7 @@ class Offer(NamedTuple):
     model: ServedModel
     context_tokens: int
     adapter: str = ""  # its digest
+    adapter_name: str = ""  # or its name in --lora-dir, where the fleet will take its digest
 
 
 class Menu:
@@ -31,12 +32,23 @@ class Menu:
         for model, context in contexts.items():  # no adapter takes a model's name
             for name, digest in model.fleet.adapters.items():
                 offers.setdefault(name, Offer(name, model, context, digest))
-        self.offers = {
-            name: offer for name, offer in offers.items() if not bill or bill.tenant.may_use(name)
-        }
+        self._contexts, self._bill = contexts, bill
+        self.offers = {name: offer for name, offer in offers.items() if self._may_use(name)}
+
+    def listed(self) -> list[Offer]:
+        """With the adapters in folders. It reads the disk, as `pick` may."""
+        offers = dict(self.offers)
+        for model, context in self._contexts.items():
+            for name in filter(self._may_use, f.names()) if (f := model.adapter_folder) else ():
+                offers.setdefault(name, Offer(name, model, context, adapter_name=name))
+        return list(offers.values())
 
     def pick(self, asked: str | None) -> Offer:
         """A request that names no model gets the first."""
+        if asked and asked not in self.offers and self._may_use(asked):
+            for model, context in self._contexts.items():
+                if model.adapter_folder and model.adapter_folder.place(asked):
+                    return Offer(asked, model, context, adapter_name=asked)
         if not self.offers:
             raise _not_found("this server has no model that this key may use")
         if offer := self.offers.get(asked or next(iter(self.offers))):
@@ -44,6 +56,9 @@ class Menu:
         names = list(self.offers)
         listed = ", ".join(names[:_NAMES_IN_AN_ERROR]) + ", ..." * (len(names) > _NAMES_IN_AN_ERROR)
         raise _not_found(f"{str(asked)[:200]!r} does not exist; this server has {listed}")
+
+    def _may_use(self, name: str) -> bool:
+        return not self._bill or self._bill.tenant.may_use(name)
 
 
 def _not_found(problem: str) -> RequestError:

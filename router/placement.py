@@ -26,6 +26,7 @@ class PlacementQuery:
     held: dict[str, int]  # leading tokens, by boot id
     reuses_kv: bool = True  # not if it wants the logits of its whole prompt
     towers: Sequence[tuple[int, float]] = ()  # for each image: its end, and the tower's seconds
+    adapter: str = ""  # its digest, if it comes on demand
 
 
 def tower_costs(images: Sequence[Image], nodes: Sequence[NodeView]) -> list[tuple[int, float]]:
@@ -84,7 +85,7 @@ def place(
     prefill, prefill_s = None, 0.0
     if prefillers and query.reuses_kv and query.tokens > 1 and disaggregate != "never":
         works = [_work(query, node, holder) for node in prefillers]
-        prefill, prefill_s = _best_prefill(works, holders)
+        prefill, prefill_s = _best_prefill(query, works, holders)
 
     best: tuple[float, int, PromptPlan, PromptPlan | None] | None = None
     for node in generators:
@@ -100,7 +101,7 @@ def place(
                 prompt_s, helper = handoff_s, prefill
         if best and prompt_s > best[0]:
             continue  # most nodes of a large fleet are out by now
-        seconds = queue_s(node) + prompt_s + _generating_s(query, node)
+        seconds = queue_s(node) + prompt_s + _generating_s(query, node) + _adapter_s(query, node)
         if best is None or (seconds, node.chosen_at) < best[:2]:
             best = seconds, node.chosen_at, work, helper
     assert best
@@ -116,7 +117,9 @@ def overbooking(node: NodeView, tokens: int, choices: int) -> float:
     return max(blocks / info.num_blocks - 1, seats / info.max_num_seqs - 1, 0)
 
 
-def _best_prefill(works: list[PromptPlan], fleet: Sequence[NodeView]) -> tuple[PromptPlan, float]:
+def _best_prefill(
+    query: PlacementQuery, works: list[PromptPlan], fleet: Sequence[NodeView]
+) -> tuple[PromptPlan, float]:
     """A node that is passed over round after round is forgiven its fetch and a step.
 
     Under light load, a hot prefix's first holders would otherwise get every prompt for ever, and
@@ -127,7 +130,7 @@ def _best_prefill(works: list[PromptPlan], fleet: Sequence[NodeView]) -> tuple[P
 
     def rank(work: PromptPlan) -> tuple[float, int]:
         node = work.node
-        seconds = queue_s(node) + work.fetch_s + work.compute_s
+        seconds = queue_s(node) + work.fetch_s + work.compute_s + _adapter_s(query, node)
         if work.reused_tokens == most:
             rounds, step_s = (latest - node.chosen_at) / len(fleet), node.load.rates.decode_step_s
             seconds -= min(rounds * step_s / 2, work.fetch_s + step_s)
@@ -171,6 +174,14 @@ def _compute_s(query: PlacementQuery, node: NodeView, reused: int) -> float:
 
 def queue_s(node: NodeView) -> float:
     return node.load.queued_tokens / node.load.rates.compute_tokens_per_s
+
+
+def _adapter_s(query: PlacementQuery, node: NodeView) -> float:
+    if not (query.adapter and (held := node.load.adapters)) or query.adapter in held.digests:
+        return 0.0
+    # The one that it evicts will be loaded again. A slot comes free within about one generation.
+    wait_s = query.output_tokens * node.load.rates.decode_step_s if held.spare_slots <= 0 else 0.0
+    return 2 * held.load_s + wait_s
 
 
 def _generating_s(query: PlacementQuery, node: NodeView) -> float:

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from ..common.errors import RequestError
 from ..protocol.generation import Request, Token
-from ..protocol.messages import Cancel, Failure, Output
+from ..protocol.messages import ADAPTER_CHANGED, Cancel, Failure, Output
+from .adapters import AdapterResolver
 from .contract import Caller
 from .dispatch import commit
 from .links import Link, Loss, NodeLinks
@@ -41,6 +42,7 @@ class Placer(Protocol):
     metrics: RouterMetrics
     queue: WaitingRoom
     typical_output: TypicalOutput
+    resolver: AdapterResolver | None
 
     async def choose(
         self, ticket: Ticket, *, admitted: bool
@@ -187,12 +189,26 @@ class LiveRun:
         if failure.kind == "overloaded":
             self._refusal = RequestError(failure.message, code="overloaded", status=429)
         self._ticket.shunned.add(node)
-        self._resume("refused")
+        self._resume("refused", failure.code == ADAPTER_CHANGED)
 
-    def _resume(self, cause: str) -> None:
+    def _resume(self, cause: str, adapter_changed: bool = False) -> None:
         self._leave_node(cause)
         if not self._progress.done:
-            self._placing = asyncio.create_task(self._place())
+            placing = self._place_with_new_adapter() if adapter_changed else self._place()
+            self._placing = asyncio.create_task(placing)
+
+    async def _place_with_new_adapter(self) -> None:
+        """It was replaced before the node could load it, or else that node's files are behind."""
+        assert self._fleet.resolver
+        try:
+            request = await self._fleet.resolver.with_digest(self._request)
+        except RequestError as error:
+            self._fail(error)
+            return
+        if request.adapter != self._request.adapter:
+            self._request = self._ticket.request = request
+            self._ticket.shunned.clear()
+        await self._place()
 
     def _leave_node(self, cause: str) -> None:
         assert self._attempt

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry
 
+from ..checkpoint.adapter_folder import AdapterFolder
 from ..checkpoint.checkpoint import Checkpoint
 from ..text.request_builder import RequestBuilder
 from .contract import Fleet
@@ -16,6 +17,7 @@ class ServedModel:
     builder: RequestBuilder  # with its tokenizer, template and formats
     fleet: Fleet  # its own nodes, index and queue
     registry: CollectorRegistry  # its own metrics
+    adapter_folder: AdapterFolder | None = None
 
     @property
     def name(self) -> str:

@@ -2,6 +2,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
+    from ..checkpoint.adapter_folder import AdapterFolder
     from ..common.tls import Tls
 
 Disaggregation = Literal["auto", "always", "never"]
@@ -14,6 +15,7 @@ class FleetSettings:
     max_model_len: int
     secret: str = field(default="", repr=False)
     tls: "Tls | None" = None
+    adapter_folder: "AdapterFolder | None" = None
     adapters: dict[str, str] = field(default_factory=dict)  # digests, by name
     disaggregate: Disaggregation = "auto"
     silence_s: float = 4.0  # a node that says nothing for this long is given up

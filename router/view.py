@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..protocol.cluster import Load, NodeInfo
+from ..protocol.cluster import HeldAdapters, Load, NodeInfo
 from ..protocol.messages import Address
 
 
@@ -16,6 +16,7 @@ class Claim:
     sequences: int
     tokens: int
     blocks: int
+    adapter: str = ""  # the digest of one that it may have to load
 
 
 class NodeView:
@@ -56,6 +57,9 @@ class NodeView:
                 del self.promised[key]
 
     def _count(self, claim: Claim) -> None:
+        if claim.adapter and (held := self.load.adapters) and claim.adapter not in held.digests:
+            digests, spare = (*held.digests, claim.adapter), held.spare_slots - 1
+            self.load = replace(self.load, adapters=HeldAdapters(digests, spare, held.load_s))
         self.load = replace(
             self.load,
             sequences=self.load.sequences + claim.sequences,

@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ..protocol.cluster import HeldAdapters
 from .sequence import Sequence
+
+_ASSUMED_LOAD_S = 0.1
 
 
 class AdapterLoad(NamedTuple):
@@ -24,6 +27,7 @@ class AdapterSlots:
         self.users: Counter[str] = Counter()  # of the last plan, like `blocked`
         self.blocked: set[Sequence] = set()
         self.evictions = 0
+        self._load_s = _ASSUMED_LOAD_S
         self._empty = list(reversed(range(count)))
 
     def plan(self, computing: Iterable[Sequence], waiting: Iterable[Sequence]) -> None:
@@ -59,12 +63,19 @@ class AdapterSlots:
         orders, self.orders = self.orders, []
         return orders
 
-    def loaded(self, digest: str) -> None:
+    def loaded(self, digest: str, seconds: float) -> None:
         self.held[digest] = self.loading.pop(digest)
+        self._load_s += (seconds - self._load_s) / 4
 
     def failed(self, digest: str) -> None:
         """End its waiting sequences too, or it is ordered again."""
         self._empty.append(self.loading.pop(digest))
+
+    def report(self) -> HeldAdapters | None:
+        if not self.count:
+            return None
+        spare = self.count - len(self.users) - len(self.loading)
+        return HeldAdapters(tuple(sorted(self.held | self.loading)), spare, self._load_s)
 
     def _take_slot(self) -> int | None:
         if self._empty:

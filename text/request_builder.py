@@ -73,6 +73,7 @@ class RequestBuilder:
     defaults: SamplingDefaults
     context_tokens: int
     adapter: str = ""  # the digest of the LoRA adapter that its requests are for
+    adapter_name: str = ""  # or its name in --lora-dir
     max_output_tokens: int | None = None  # the server's limit on every reply
     seeds: random.Random = field(default_factory=random.SystemRandom)  # for requests with none
     image_reader: "ImageReader | None" = None  # if the model takes images
@@ -228,6 +229,7 @@ class RequestBuilder:
             priority=options.priority,
             cache_salt=options.cache_salt,
             adapter=self.adapter,
+            adapter_name=self.adapter_name,
             images=given.images,
         )
 

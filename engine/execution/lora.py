@@ -5,20 +5,22 @@ keep theirs. The others come and go in the slots that the scheduler's `AdapterSl
 """
 
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from ...checkpoint.adapter import Adapter
+from ...checkpoint.adapter import Adapter, AdapterChangedError
 from ...common.errors import StartupError
 from ...kernels.backend import Batch
-from ...kernels.device import Mark, SideStream, pinned, upload
+from ...kernels.device import Mark, SideStream, bind_thread, pinned, upload
 from ...kernels.low_rank import Bank
 from ...kernels.low_rank_choice import checked_product
 from ...layers.linear import Project, Projection
 from ...models.model import Model
+from ...protocol.ranks import LoadAdapter
 from ...scheduling.settings import SchedulerSettings
 from .lora_file import Changes, Term, check_fits, read_changes
 from .memory import allocate_pool
@@ -62,6 +64,7 @@ class Adapters:
         )
         self.can_capture = self._product.can_capture
         self._slot_of_row = torch.full([max_rows], _NONE, dtype=torch.int32, device=self._device)
+        self._thread = ThreadPoolExecutor(1, "adapters", bind_thread, (self._device,))
         self._stream = SideStream(self._device)
         for digest, slot in self._fixed.items():
             self._write(slot, digest, changes[digest])
@@ -71,9 +74,16 @@ class Adapters:
             self._loaded["made-up"] = 0
         self.example = self._slots[0].digest
 
+    def load(self, call: LoadAdapter) -> Future[None]:
+        """On a thread of its own, while steps run. None of those may use the slot."""
+        return self._thread.submit(self._load, call.slot, call.folder, call.digest)
+
     @torch.inference_mode()
-    def load(self, slot: int, adapter: Adapter) -> None:
-        """On a thread of its own, while steps run. None of those may use `slot`."""
+    def _load(self, slot: int, folder: str, digest: str) -> None:
+        try:
+            adapter = Adapter.open(folder, digest=digest)
+        except StartupError as error:  # it opened for whoever took its digest
+            raise AdapterChangedError(error) from None
         check_fits(adapter, self._model, self._max_rank)
         changes = read_changes(adapter, self._model)
         if changes.head and self._device.type != "cpu":
