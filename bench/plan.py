@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..checkpoint.config import DTYPE_BYTES, DType, ModelConfig, ModelShape
+from ..checkpoint.config import DTYPE_BYTES, DType, KvDType, ModelConfig, ModelShape
 from ..common.errors import StartupError
 
 GIB = 2**30
@@ -49,6 +49,7 @@ class Needs:
     gpu_bytes: int
     gpu_memory_utilization: float
     dtype: DType
+    kv_dtype: KvDType
     block_size: int
     context_tokens: int
     link_bytes_per_s: float
@@ -121,7 +122,7 @@ def _plan_node(model: ModelSizes, needs: Needs, gpus: int) -> NodePlan:
     usable = gpus * (int(needs.gpu_bytes * needs.gpu_memory_utilization) - WORKING_BYTES)
     pool_bytes = usable - model.weight_bytes(needs.dtype)
     copies = max(gpus // shape.num_key_value_heads, 1)  # with more GPUs than heads, heads repeat
-    block_bytes = shape.kv_bytes_per_token(needs.dtype) * needs.block_size * copies
+    block_bytes = shape.kv_bytes_per_token(needs.kv_dtype) * needs.block_size * copies
     blocks, request_blocks = pool_bytes // block_bytes, -(-needs.context_tokens // needs.block_size)
     handoff_bytes = request_blocks * block_bytes
     return NodePlan(

@@ -9,7 +9,8 @@ from .families import model_fields, only_llama
 from .rope import Positive, Rope, Size
 
 DType = Literal["float32", "bfloat16", "float16"]
-DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
+KvDType = DType | Literal["fp8"]
+DTYPE_BYTES: dict[KvDType, int] = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
 _Config = TypeVar("_Config", bound="ModelConfig")
 
 
@@ -50,7 +51,7 @@ class ModelShape(msgspec.Struct, frozen=True):
                 f"{kv_heads} KV heads evenly; these can: {', '.join(map(str, fitting))}"
             )
 
-    def kv_bytes_per_token(self, dtype: DType) -> int:
+    def kv_bytes_per_token(self, dtype: KvDType) -> int:
         values = 2 * self.num_hidden_layers * self.num_key_value_heads * self.head_dim
         return values * DTYPE_BYTES[dtype]
 

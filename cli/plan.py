@@ -66,6 +66,7 @@ def plan(
     ] = None,
     link_gbps: Annotated[float, Option(min=0.001, help="Gbit/s between two nodes.")] = 100,
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Option()] = "auto",
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], Option()] = "auto",
     gpu_memory_utilization: Annotated[float, Option(min=0.01, max=1)] = 0.9,
     block_size: Annotated[int, Option(min=1, max=1024)] = 16,
     prefill: PrefillFlags,
@@ -81,6 +82,7 @@ def plan(
         gpu_bytes=int(gpu_gib * GIB),
         gpu_memory_utilization=gpu_memory_utilization,
         dtype=checkpoint.resolve_dtype(dtype),
+        kv_dtype="fp8" if kv_cache_dtype == "fp8" else checkpoint.resolve_dtype(dtype),
         block_size=block_size,
         context_tokens=context or min(_USUAL_CONTEXT, trained),
         link_bytes_per_s=link_gbps * 1e9 / 8,
@@ -92,7 +94,7 @@ def plan(
     fitting = ", ".join(f"{each.requests:,} at size {each.gpus}" for each in plans)
     rows = {
         "Weights": f"{sizes.weight_bytes(needs.dtype) / GIB:,.1f} GiB in {needs.dtype}",
-        "KV a token": f"{sizes.shape.kv_bytes_per_token(needs.dtype):,} bytes",
+        "KV a token": f"{sizes.shape.kv_bytes_per_token(needs.kv_dtype):,} bytes",
         "GPU": f"{gpu_memory_utilization:.0%} of {gpu_gib:g} GiB, "
         f"less an assumed {WORKING_BYTES // GIB} GiB for steps",
         "Load": f"{concurrency:,} at once, of {needs.context_tokens:,} tokens each",

@@ -26,6 +26,8 @@ def engine_settings(given: dict[str, Any]) -> EngineSettings:
     if "dtype" in given:
         name = str(given["dtype"]).removeprefix("torch.")
         given["dtype"] = _DTYPE_NAMES.get(name, name)
+    if given.get("kv_cache_dtype") == "fp8_e4m3":
+        given["kv_cache_dtype"] = "fp8"
     try:
         settings = convert(given, EngineSettings)
     except RequestError as error:

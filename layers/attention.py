@@ -32,14 +32,15 @@ class Attention:
         self._head_norms = _head_norms(loader, c, name) if c.head_norms else None
         self._cos_sin, self._window, self._eps = cos_sin, window, c.rms_norm_eps
         self._scale = c.attention_multiplier or c.head_dim**-0.5
+        self._kv_scales = loader.target.kv.scales_of(name)
 
     def __call__(self, x: Tensor, kv: Tensor, step: Pass) -> Tensor:
         ops, batch, project = step
         qkv = project(x, self._qkv)
         if self._head_norms is not None:
             qkv = ops.norm_heads(qkv, self._head_norms, self._eps)
-        queries = ops.rotate_and_store(qkv, self._cos_sin, kv, batch)
-        attended = ops.attention(queries, kv, batch, self._scale, self._window)
+        queries = ops.rotate_and_store(qkv, self._cos_sin, kv, batch, self._kv_scales)
+        attended = ops.attention(queries, kv, batch, self._scale, self._window, kv_scales=self._kv_scales)
         return self._shard.sum(project(attended, self._out))
 
 

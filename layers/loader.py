@@ -10,6 +10,7 @@ from ..checkpoint.quantization import Rounding
 from ..common.errors import StartupError
 from ..kernels.backend import Backend
 from ..kernels.quantized import Quantized, Weight
+from .kv_format import KvFormat
 from .linear import ALL, Part, Projection
 from .rounding import Use, rounded
 from .sharding import Shard
@@ -25,6 +26,7 @@ class Target:
     max_model_len: int
     shard: Shard = field(default_factory=Shard)
     rounding: Rounding | None = None
+    kv: KvFormat = field(default_factory=KvFormat)
 
 
 class Loader:

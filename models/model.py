@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..checkpoint.config import ModelShape
 from ..common.errors import StartupError
-from ..kernels.backend import Batch
+from ..kernels.backend import FP8, Batch
 from ..kernels.selfcheck import KernelUses
 from ..layers.linear import Project, Projection
 from ..layers.loader import Target
@@ -27,6 +27,7 @@ class Model(ABC):
     def __init__(self, shape: ModelShape, target: Target) -> None:
         self.shape, self.shard = shape, target.shard
         self.backend, self.dtype = target.backend, target.dtype
+        self.kv_dtype = FP8 if target.kv.fp8 else target.dtype
 
     @abstractmethod
     def forward(self, batch: Batch, pool: Tensor, project: Project | None = None) -> Tensor:

@@ -64,7 +64,7 @@ class NodeMetrics(Collector):
             "block_size": engine.limits.block_size,
             "num_gpu_blocks": pool.num_blocks,
             "num_cpu_blocks": tier.num_blocks,
-            "cache_dtype": engine.fingerprint.dtype,
+            "cache_dtype": "fp8" if engine.pool.itemsize == 1 else engine.fingerprint.dtype,
             "enable_prefix_caching": engine.limits.enable_prefix_caching,
         }
         yield self._info("vllm:cache_config_info", "The KV cache's settings.", config)

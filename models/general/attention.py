@@ -12,7 +12,7 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from ...checkpoint.config import ModelShape
-from ...kernels.backend import Backend, Batch
+from ...kernels.backend import Backend, Batch, KvScales
 from ...layers.sharding import Shard
 from .classes import UnservableError
 from .survey import AttentionCall, Survey
@@ -51,7 +51,7 @@ class PagedStep:
         shape: ModelShape,
         no_turn: Tensor,
         batch: Batch,
-        layers: Iterator[tuple[AttentionCall, Tensor]],
+        layers: Iterator[tuple[AttentionCall, Tensor, KvScales]],
     ) -> None:
         self._ops, self._shard, self._batch, self._layers = ops, shard, batch, layers
         self._dim, self._kv_heads = shape.head_dim, shape.num_key_value_heads
@@ -63,15 +63,15 @@ class PagedStep:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """From [1, head, token, dim], rotated already, to [1, token, head, dim]."""
-        (call, kv), ops, tokens = next(self._layers), self._ops, query.shape[2]
+        (call, kv, scales), ops, tokens = next(self._layers), self._ops, query.shape[2]
         heads = [
             self._own(query, call.heads, call.heads),
             self._own(key, call.kv_heads, self._kv_heads),
             self._own(value, call.kv_heads, self._kv_heads),
         ]
         qkv = torch.cat(heads, dim=2).view(tokens, -1)
-        queries = ops.rotate_and_store(qkv, self._no_turn, kv, self._at_start)
-        out = ops.attention(queries, kv, self._batch, call.scale, call.window, call.softcap)
+        queries = ops.rotate_and_store(qkv, self._no_turn, kv, self._at_start, scales)
+        out = ops.attention(queries, kv, self._batch, call.scale, call.window, call.softcap, scales)
         if self._shard.size > 1 and query.shape[1] == call.heads:  # the class expects them all
             out = self._shard.join(out, call.heads * self._dim)
         out = out.view(1, tokens, -1, self._dim)
@@ -82,9 +82,9 @@ class PagedStep:
         if self._turns[0] is not cos:
             halves = [each[0, :, : self._dim // 2] for each in (cos, sin)]
             self._turns = cos, torch.cat(halves, dim=1).float()
-        (call, kv), ops = next(self._layers), self._ops
-        queries = ops.rotate_and_store(qkv, self._turns[1], kv, self._by_row)
-        return ops.attention(queries, kv, self._batch, call.scale, call.window, call.softcap)
+        (call, kv, scales), ops = next(self._layers), self._ops
+        queries = ops.rotate_and_store(qkv, self._turns[1], kv, self._by_row, scales)
+        return ops.attention(queries, kv, self._batch, call.scale, call.window, call.softcap, scales)
 
     def _own(self, x: Tensor, of_model: int, of_cache: int) -> Tensor:
         """This rank's heads, as [1, token, head, dim] in the cache's sizes."""

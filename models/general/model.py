@@ -26,6 +26,7 @@ class GeneralModel(Model):
         """It takes `network` over."""
         super().__init__(shape, target)
         self._network, self._calls = network, survey.attention
+        self._kv_scales = [target.kv.scales_of(call.module) for call in self._calls]
         self._no_turn = rotary_table(None, shape.head_dim, 1).to(self.backend.device)
         attend_with(network, PAGED)
         # With a trunk that hands back what it is given, the class does only what follows the
@@ -38,7 +39,7 @@ class GeneralModel(Model):
         self, batch: Batch, pool: Tensor, project: Project | None = None, **extra: Any
     ) -> Tensor:
         self.shard.agree(batch.token_ids)
-        layers = zip(self._calls, pool.unbind(2), strict=True)
+        layers = zip(self._calls, pool.unbind(2), self._kv_scales, strict=True)
         step = PagedStep(self.backend, self.shard, self.shape, self._no_turn, batch, layers)
         PagedStep.current.set(step)
         projecting.set(project or self.project)

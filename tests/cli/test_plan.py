@@ -128,6 +128,15 @@ def test_the_work_of_a_token_is_what_torch_counts(tiny_model):
     assert flops == pytest.approx(counter.get_total_flops(), abs=64)  # but for the rotary angles
 
 
+def test_fp8_kv_doubles_the_tokens_of_a_pool_and_halves_a_hand_off(plan):
+    rows = plan("-tp=4", "--kv-cache-dtype=fp8")
+    assert rows["KV a token"] == "163,840 bytes"
+    assert rows["Hand-off of a request"].startswith("1.25 GiB")
+    assert int(rows["Requests that fit a node"].split()[0]) // 2 == int(
+        plan("-tp=4")["Requests that fit a node"].split()[0]
+    )
+
+
 def test_heads_decide_which_sizes_there_are_and_what_a_hand_off_carries(plan):
     uneven = plan("--concurrency=999", num_attention_heads=28, num_key_value_heads=4, head_dim=128)
     assert uneven["Tensor-parallel size"] == "4"

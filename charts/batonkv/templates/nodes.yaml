@@ -44,6 +44,9 @@ spec:
             - --kv-port=8002
             - --kv-transport={{ $.Values.kvTransport }}
             - --dtype={{ $.Values.model.dtype }}
+            {{- if ne ($.Values.model.kvCacheDtype | default "auto") "auto" }}
+            - --kv-cache-dtype={{ $.Values.model.kvCacheDtype }}
+            {{- end }}
             {{- if $.Values.gpu.enabled }}
             # Named, so that a pod whose GPU is unusable fails, rather than serving from its CPU.
             - --device=cuda
