@@ -40,7 +40,9 @@ class Attention:
         if self._head_norms is not None:
             qkv = ops.norm_heads(qkv, self._head_norms, self._eps)
         queries = ops.rotate_and_store(qkv, self._cos_sin, kv, batch, self._kv_scales)
-        attended = ops.attention(queries, kv, batch, self._scale, self._window, kv_scales=self._kv_scales)
+        attended = ops.attention(
+            queries, kv, batch, self._scale, self._window, kv_scales=self._kv_scales
+        )
         return self._shard.sum(project(attended, self._out))
 
 

@@ -84,7 +84,9 @@ class PagedStep:
             self._turns = cos, torch.cat(halves, dim=1).float()
         (call, kv, scales), ops = next(self._layers), self._ops
         queries = ops.rotate_and_store(qkv, self._turns[1], kv, self._by_row, scales)
-        return ops.attention(queries, kv, self._batch, call.scale, call.window, call.softcap, scales)
+        return ops.attention(
+            queries, kv, self._batch, call.scale, call.window, call.softcap, scales
+        )
 
     def _own(self, x: Tensor, of_model: int, of_cache: int) -> Tensor:
         """This rank's heads, as [1, token, head, dim] in the cache's sizes."""
