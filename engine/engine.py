@@ -27,6 +27,7 @@ from ..protocol.generation import Sampling
 from ..scheduling.settings import SchedulerSettings
 from ..scheduling.step import Chunk, SampleRequest, Step
 from .execution.gpu import choose_device, measure_memory, room_for
+from .execution.images import Vision, load_vision
 from .execution.lora import Adapters
 from .execution.memory import allocate_pool, default_num_blocks
 from .execution.runner import Runner
@@ -54,6 +55,7 @@ class Engine:
     adapters: dict[str, str] = field(default_factory=dict)  # digests, by name
     tier: Tier = "tuned"
     lora: Adapters | None = None
+    vision: Vision | None = None
 
 
 def load_engine(
@@ -85,7 +87,7 @@ def load_engine(
         )
     with room_for("the weights" if dummy else _describe_weights(checkpoint), device):
         target = Target(backend, getattr(torch, dtype), max_model_len, shard, settings.quantization)
-        model = blueprint.build(target)
+        model, vision = blueprint.build(target), load_vision(checkpoint, target, dummy)
 
     token_bytes = own_shape.kv_bytes_per_token(dtype)
     block_bytes = token_bytes * settings.block_size
@@ -99,6 +101,8 @@ def load_engine(
         enable_prefix_caching=settings.enable_prefix_caching,
         speculative_tokens=settings.speculative_tokens,
         adapter_slots=settings.max_loras if settings.enable_lora else 0,
+        tower=vision.digest if vision else "",
+        whole_images=bool(vision and vision.attends_both_ways),
         cheap_step_tokens=_CPU_CHEAP_STEP_TOKENS
         if device.type == "cpu"
         else _GPU_CHEAP_STEP_TOKENS,
@@ -108,13 +112,13 @@ def load_engine(
         with room_for("the adapters", device):
             lora = Adapters(model, adapters.values(), limits, settings.max_lora_rank)
     if not limits.num_blocks:
-        blocks = _blocks_that_fit(model, limits, block_bytes, settings, gpu_fraction, lora)
+        blocks = _blocks_that_fit(model, limits, block_bytes, settings, gpu_fraction, lora, vision)
         limits = replace(limits, num_blocks=shard.smallest(blocks))
     pool_gib = limits.num_blocks * block_bytes / 2**30
     with room_for(f"{limits.num_blocks} KV blocks ({pool_gib:.1f} GiB) and a step", device):
         shape = model.kv_shape(limits.num_blocks, limits.block_size)
         pool = allocate_pool(shape, model.dtype, device)
-        runner = Runner(model, pool, limits, not settings.enforce_eager, grammars, lora)
+        runner = Runner(model, pool, limits, not settings.enforce_eager, grammars, lora, vision)
         warm_rates = _warm_up(
             runner, limits, _CPU_WARM_UP_TOKENS if pool.is_cpu else _GPU_WARM_UP_TOKENS
         )
@@ -143,6 +147,7 @@ def load_engine(
         adapters={name: adapter.digest for name, adapter in adapters.items()},
         tier=blueprint.tier,
         lora=lora,
+        vision=vision,
     )
 
 
@@ -158,12 +163,17 @@ def _blocks_that_fit(
     settings: EngineSettings,
     gpu_fraction: float,
     adapters: Adapters | None,
+    vision: Vision | None,
 ) -> int:
-    device = model.backend.device
+    device, tower = model.backend.device, vision.tower if vision else None
     if device.type == "cpu":
-        return default_num_blocks(block_bytes, model.weight_bytes, 1 / settings.node_count)
+        weight_bytes = model.weight_bytes + (tower.weight_bytes if tower else 0)
+        return default_num_blocks(block_bytes, weight_bytes, 1 / settings.node_count)
     with room_for(f"a step of --max-num-batched-tokens {limits.max_num_batched_tokens}", device):
         budget = measure_memory(model, limits, gpu_fraction, not settings.enforce_eager, adapters)
+    if tower:  # it runs while a step does
+        with room_for("an image in the vision tower", device):
+            budget = replace(budget, working=budget.working + tower.working_bytes())
     return budget.num_blocks(block_bytes)
 
 

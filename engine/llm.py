@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from os import PathLike
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from rich.console import Console
@@ -14,6 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from ..checkpoint.opening import ModelSettings
 from ..common.errors import RequestError, StartupError
+from ..images.settings import ImageSettings
 from ..scheduling.generation import Generations
 from ..scheduling.scheduler import Scheduler
 from ..text.chat import Chat, JsonObject, Message, Tool
@@ -25,10 +26,12 @@ from .engine import load_engine
 from .execution.loop import StepLoop
 from .execution.runner import StepResult
 from .offline import RequestOutput, SamplingParams, engine_settings, request_output
+from .offline_images import OfflineImages, reading_images, with_its_images, with_urls
 from .opening import open_for_engine
 
 Prompt = str | list[int] | JsonObject  # text, token ids, or {"prompt" or "prompt_token_ids": …}
 Params = SamplingParams | Sequence[SamplingParams] | None
+_Group = TypeVar("_Group", ModelSettings, ImageSettings)
 
 
 @dataclass
@@ -52,19 +55,22 @@ class LLM:
         seed: int | None = None,
         **settings: Any,
     ) -> None:
-        source = _take_model_settings(settings)
+        source, limits = _take(settings, ModelSettings), _take(settings, ImageSettings)
         wanted = engine_settings(settings)
         self._seeds = random.Random(seed)  # for the prompts that bring none
         checkpoint = open_for_engine(str(model), source, wanted)
         tokenizer = Tokenizer.load(
             checkpoint.tokenizer_folder, chat_template, trust_remote_code=source.trust_remote_code
         )
-        builder = RequestBuilder.of_model(checkpoint, tokenizer)
+        builder = RequestBuilder.of_model(checkpoint, tokenizer, limits)
         engine = load_engine(checkpoint, wanted)
+        if not engine.vision:
+            builder = replace(builder, image_reader=None)
         self._builder = replace(builder, context_tokens=engine.limits.context_tokens)
         self.tier = engine.tier
         self._scheduler = Scheduler(engine.limits)
         self._generations = Generations(self._scheduler)
+        self._images = OfflineImages(engine.vision, self._scheduler, self._generations)
         self._steps = StepLoop(
             engine.runner,
             lambda: self._scheduler.plan(time.monotonic()),
@@ -85,10 +91,12 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. Bad input raises `RequestError` before any work."""
-        given = [_text_or_ids(prompt) for prompt in _as_batch(prompts, str | dict, int)]
+        given = _as_batch(prompts, str | dict, int)
         tasks = []
-        for prompt, params in zip(given, self._for_each(sampling_params, len(given)), strict=True):
-            (job,) = self._builder.completions([prompt], params, _extras(params))
+        for each, params in zip(given, self._for_each(sampling_params, len(given)), strict=True):
+            prompt = _text_or_ids(each)
+            encoded = with_its_images(self._builder, prompt, each)
+            (job,) = self._builder.completions([encoded], params, _extras(params))
             tasks.append(_Task(job, prompt if isinstance(prompt, str) else None, params))
         return self._run(tasks, use_tqdm)
 
@@ -110,7 +118,7 @@ class LLM:
         for turns, params in zip(
             conversations, self._for_each(sampling_params, len(conversations)), strict=True
         ):
-            check_values(turns, "messages")
+            check_values(turns := with_urls(turns), "messages")
             chat = Chat(
                 messages=convert(turns, list[Message], "messages"),
                 tools=functions,
@@ -118,7 +126,7 @@ class LLM:
                 continue_final_message=continue_final_message,
                 template_arguments=chat_template_kwargs or {},
             )
-            job = self._builder.chat(chat, params, _extras(params))
+            job = reading_images(self._builder, RequestBuilder.chat, chat, params, _extras(params))
             job = Job(job.request, job.reading.as_text())
             tasks.append(_Task(job, self._builder.tokenizer.decode(job.request.prompt), params))
         return self._run(tasks, use_tqdm)
@@ -145,6 +153,7 @@ class LLM:
                     # A few at a time, since planning a step reads the scheduler's whole queue.
                     while queue and len(scheduler.waiting) < scheduler.settings.max_num_seqs:
                         self._start(queue.popleft())
+                    self._images.compute_one()
                     self._steps.wait()
                     self._steps.advance()
                     bar.update(line, completed=len(tasks) - len(queue) - len(active))
@@ -187,11 +196,11 @@ class LLM:
                         self._generations.cancel(generation.key, token.choice)
 
 
-def _take_model_settings(keywords: dict[str, Any]) -> ModelSettings:
-    given = {f.name: keywords.pop(f.name) for f in fields(ModelSettings) if f.name in keywords}
+def _take(keywords: dict[str, Any], kind: type[_Group]) -> _Group:
+    given = {f.name: keywords.pop(f.name) for f in fields(kind) if f.name in keywords}
     paths = {name: str(value) for name, value in given.items() if isinstance(value, PathLike)}
     try:
-        return convert(given | paths, ModelSettings)
+        return convert(given | paths, kind)
     except RequestError as error:
         raise StartupError(error.message) from None
 

@@ -12,6 +12,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from .images import ImageRows
 from .quantized import Weight
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -44,6 +45,7 @@ class Batch:
     max_context_len: int
     # The sum of `context_lens` over sequences with several new tokens, where it is known.
     prefill_context_tokens: int | None = None
+    images: ImageRows | None = None  # a step with any is never a captured one
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,10 @@ class Backend(ABC, Generic[Matrix]):
     @abstractmethod
     def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         """One int32 token for each row of float32 `logits`, as `sampling.sample` defines it."""
+
+    def read_kv(self, kv: Tensor, blocks: Tensor) -> Tensor:
+        """What these blocks hold, as float32 [k|v, kv_head, token, dim]."""
+        return kv[blocks].permute(2, 1, 0, 3, 4).flatten(2, 3).float()
 
     def copy_blocks(self, pool: Tensor, sources: Tensor, targets: Tensor) -> None:
         """Copy whole blocks of the contiguous pool. No target is also a source."""

@@ -120,7 +120,7 @@ def digest_of(folder: Path) -> str:
     """What `StoredWeights.finish` gives once all are taken, whatever their shapes and types."""
     return _joined(
         [
-            (renamed(name), _sampled_digest(file.read(name)))
+            (renamed(name), sampled_digest(file.read(name)))
             for file in _open_files(folder)
             for name in file.names
             if not _NOT_NEEDED.search(name)
@@ -158,7 +158,7 @@ class StoredWeights:
                 f"but the config means {list(shape)}"
             )
         _refuse_quantised(file, name, tensor)
-        self._digests.append((renamed(name), _sampled_digest(tensor)))
+        self._digests.append((renamed(name), sampled_digest(tensor)))
         return tensor
 
     def finish(self) -> str:
@@ -168,7 +168,7 @@ class StoredWeights:
         return _joined(self._digests)
 
 
-def _sampled_digest(tensor: Tensor) -> bytes:
+def sampled_digest(tensor: Tensor) -> bytes:
     # An odd stride visits every column of a matrix whose width is a power of two.
     sample = tensor.flatten()[:: tensor.numel() // _SAMPLED_VALUES | 1]
     return sha256(sample.float().numpy().tobytes()).digest()

@@ -66,6 +66,8 @@ class Decoder(Model):
         look_up = partial(self.backend.embed, self._embedding.matrix)
         embedded = self.shard.embed(look_up, batch.token_ids, c.vocab_size)
         residual, update = scaled(embedded, c.embedding_multiplier, step), None
+        if batch.images and batch.images.features is not None:
+            residual[batch.images.rows] = batch.images.features[:, 0].to(residual.dtype)
         for block, kv in zip(self._blocks, pool.unbind(2), strict=True):
             update = block(residual, update, kv, step)
         return self._norm(residual, step, add=update)

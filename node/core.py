@@ -15,6 +15,7 @@ from ..prefill_node.role import PrefillRole
 from ..protocol.cluster import Load, Rates
 from ..protocol.generation import Request
 from ..protocol.hashing import chain_hashes, root_hash
+from ..protocol.images import as_seen_by
 from ..protocol.messages import Address, Cancel, Failure, Generate, Output, Prefill, Source, ToNode
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Sequence, State
@@ -163,7 +164,8 @@ class NodeCore:
         if not self.store.tiers:
             return None
         size = self._limits.block_size
-        names = chain_hashes(root_hash(order.cache_salt, order.adapter), tokens, size)
+        images = as_seen_by(self._limits.tower, order.cache_salt, order.images)
+        names = chain_hashes(root_hash(order.cache_salt, order.adapter), tokens, size, images)
         held = next((i for i, name in enumerate(names) if not self.store.holds(name)), len(names))
         # Even with all of them in the pool now: they may be evicted while the request waits.
         return Source(self._address, held * size) if held else None

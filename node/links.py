@@ -6,7 +6,17 @@ from collections.abc import Callable
 from ..cluster.journal import Journal
 from ..protocol.cluster import Load
 from ..protocol.connection import Connection
-from ..protocol.messages import Assign, Cancel, Failure, Output, Report, ToNode, Watch
+from ..protocol.messages import (
+    Assign,
+    Cancel,
+    Failure,
+    ImageFile,
+    ImageWanted,
+    Output,
+    Report,
+    ToNode,
+    Watch,
+)
 from .core import NodeCore
 
 _TOO_LARGE = Failure("invalid", "the reply is too large; ask for fewer logprobs or beams")
@@ -41,6 +51,7 @@ class _Link:
 class RouterLinks:
     def __init__(self, core: NodeCore, handle: Callable[[ToNode], None]) -> None:
         self._core, self._handle = core, handle
+        self.on_image: Callable[[ImageFile], None] = lambda sent: None
         self._links: list[_Link] = []
         self._owners: dict[str, _Link] = {}  # until the router cancels the key, as it always does
 
@@ -50,7 +61,7 @@ class RouterLinks:
             self._watch(link, watch.holdings)
             link.report(self._core.load(), heartbeat=True)
             while True:
-                match message := await connection.receive(ToNode | Watch | Assign):
+                match message := await connection.receive(ToNode | Watch | Assign | ImageFile):
                     case Watch(holdings):
                         self._watch(link, holdings)
                     case Assign(role):
@@ -60,7 +71,9 @@ class RouterLinks:
                         if choice is None:
                             del self._owners[key]
                         self._handle(message)
-                    case Cancel():
+                    case ImageFile(key) if self._owners.get(key) is link:
+                        self.on_image(message)
+                    case Cancel() | ImageFile():
                         pass
                     case _ if message.key not in self._owners:
                         self._owners[message.key] = link
@@ -72,6 +85,10 @@ class RouterLinks:
             for key in [key for key, owner in self._owners.items() if owner is link]:
                 del self._owners[key]
                 self._handle(Cancel(key))
+
+    def ask(self, wanted: ImageWanted) -> None:
+        if link := self._owners.get(wanted.key):
+            link.connection.send(wanted)
 
     def report(self, *, heartbeat: bool = False) -> None:
         for output in self._core.take_outputs():

@@ -17,9 +17,11 @@ from ..kvtransfer.server import FetchServer
 from ..kvtransfer.settings import FetchSettings
 from ..protocol.cluster import FEATURES, NodeInfo, Rates
 from ..protocol.connection import HANDSHAKE_TIMEOUT_S, Connection
+from ..protocol.images import IMAGES
 from ..protocol.messages import Address, Generate, ToNode, Watch
 from ..protocol.transfer import Settle, Want
 from .core import NodeCore
+from .images import ImageDesk
 from .links import RouterLinks
 from .settings import NodeSettings
 from .storage import Storage
@@ -98,11 +100,16 @@ class Node:
             tier=engine.tier,
             adapters=engine.adapters,
             transports=[transport.name for transport in self.transports],
-            features=list(FEATURES),
+            features=[*FEATURES, *[IMAGES] * bool(engine.vision)],
+            tower=engine.limits.tower,
             tls=settings.tls is not None,
         )
 
         self._links = RouterLinks(self.core, self._handle)
+        self._images: ImageDesk | None = None
+        if engine.vision:
+            self._images = ImageDesk(self.core, engine.vision, self._links.ask, self._wake)
+            self._links.on_image = self._images.take
         self._steps = StepLoop(
             engine.runner,
             lambda: self.core.plan(self._loop.time()),
@@ -179,6 +186,8 @@ class Node:
             if not self._steps.busy:
                 self._progress_at = self._loop.time()
             self._steps.advance()
+            if self._images:
+                self._images.update()
             self._links.report()
             self._pool_changed.set()
             if self.disk:

@@ -12,7 +12,7 @@ class RateMeter:
     def __init__(self, assumed: Rates) -> None:
         self._assumed = assumed
         self._step_s = assumed.decode_step_s
-        self._computed_tokens = self._compute_s = 0.0
+        self._computed_tokens = self._compute_s = self._tower_token_s = 0.0
         self._fetched_tokens = self._fetch_s = self._aged_at = 0.0
 
     def record_step(self, step: Step, seconds: float) -> None:
@@ -27,6 +27,10 @@ class RateMeter:
         """A short step mostly reads weights, so it can only show that the rate is higher."""
         is_faster = step.num_tokens > seconds * self.rates().compute_tokens_per_s
         return is_faster or seconds > 1.5 * self._step_s
+
+    def record_tower(self, tokens: int, seconds: float) -> None:
+        """Of all its images so far."""
+        self._tower_token_s = seconds / tokens
 
     def record_fetch(self, tokens: int, seconds: float) -> None:
         self._fetched_tokens += tokens
@@ -44,4 +48,5 @@ class RateMeter:
             self._computed_tokens / self._compute_s if self._compute_s else compute,
             (self._fetched_tokens + fetch * _PRIOR_S) / (self._fetch_s + _PRIOR_S),
             self._step_s,
+            self._tower_token_s,
         )

@@ -6,7 +6,7 @@ each step's end and reads its tokens, while the next step runs.
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -22,6 +22,7 @@ from ..sampling.grammar import Grammars
 from ..sampling.sampler import SampledTokens, Sampler
 from ..sampling.scores import PromptScores
 from .capture import checked_capture
+from .images import Vision
 from .inputs import InputBuffers
 from .lora import Adapters, Runs
 
@@ -50,10 +51,11 @@ class Runner:
         capture: bool = True,
         grammars: Grammars | None = None,
         adapters: Adapters | None = None,
+        vision: Vision | None = None,
     ) -> None:
         self._model, self._pool, self._backend = model, pool, model.backend
         self._device = device = self._backend.device
-        self._inputs = InputBuffers(settings, device)
+        self._inputs, self._vision = InputBuffers(settings, device), vision
         self._adapters, self._max_rows = adapters, settings.max_num_seqs
         capture &= model.can_capture and model.shard.can_replay
         eager = partial(model.forward, pool=pool)
@@ -87,11 +89,7 @@ class Runner:
             self._backend.copy_blocks(self._pool, sources, targets)
         batch = self._inputs.load(self._with_drafts_apart(step))
         self._fill_pending(step, batch)
-        if self._adapters and any(chunk.adapter for chunk in step.chunks):
-            self._adapters.select((chunk.adapter, len(chunk.tokens)) for chunk in step.chunks)
-            hidden = self._adapted_forward(batch)
-        else:
-            hidden = self._forward(batch)
+        hidden = self._hidden(step, batch)
         prompts = PromptScores(step, hidden, self._prompt_logits)
         self._last = self._sample(step, hidden)
         return _Queued(step, prompts, self._last, start, end=Mark(self._device))
@@ -105,6 +103,15 @@ class Runner:
             drawn = queued.drawn.read() if queued.drawn else []
         sampled += up_to_first_wrong_draft(queued.step, drawn) if queued.step.num_drafts else drawn
         return StepResult(sampled, queued.end.seconds_since(queued.start))
+
+    def _hidden(self, step: Step, batch: Batch) -> Tensor:
+        eager, captured = self._model.forward, self._forward
+        if self._adapters and any(chunk.adapter for chunk in step.chunks):
+            self._adapters.select((chunk.adapter, len(chunk.tokens)) for chunk in step.chunks)
+            eager, captured = self._adapters.forward, self._adapted_forward
+        if self._vision and (images := self._vision.rows_of(step)):
+            return eager(replace(batch, images=images), self._pool)
+        return captured(batch)
 
     def _with_drafts_apart(self, step: Step) -> Step:
         split = step.num_drafts and self._backend.prefers_lone_tokens
