@@ -1,6 +1,7 @@
 """The backend whose kernels are C++. Each method checks its tensors and describes one call."""
 
 import logging
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -18,9 +19,11 @@ from ..backend import (
     KvScales,
     SamplingBatch,
 )
+from ..quantized import Quantized, Weight
 from .capture import NotReplayableError, Recording, Replay
 from .library import Argument, Call, Library, words
 from .memory import HugePages
+from .quantized import pack_quantized
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,7 @@ class PackedMatrix(NamedTuple):
     outliers: Tensor | None = None
     outlier_starts: Tensor | None = None
     lowest_exponent: int = 0
+    quantization: Tensor | None = None
 
 
 class CpuBackend(Backend[PackedMatrix]):
@@ -55,13 +59,16 @@ class CpuBackend(Backend[PackedMatrix]):
         # With narrow vectors, expanding weights takes longer than reading them whole.
         self._compresses = instruction_set != "portable"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedMatrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> PackedMatrix:
         (outputs, inputs), dtype = weight.shape, weight.dtype
         width, streams = self.library.panel_width, self.library.matrix_streams
         padding = 0, -inputs % (2 * streams), 0, -outputs % width
-        weight = functional.pad(weight, padding) if any(padding) else weight.contiguous()
         if bias is not None:
             bias = functional.pad(bias.float(), padding[2:])
+        if isinstance(weight, Quantized):
+            codes, form = pack_quantized(weight, self.library, self._memory)
+            return PackedMatrix(codes, bias, _DTYPES[dtype], outputs, inputs, quantization=form)
+        weight = functional.pad(weight, padding) if any(padding) else weight.contiguous()
         # [panel, column, round, stream, pair]; a pair of bfloat16 stays together, as one word.
         split = weight.view(len(weight) // width, width, -1, streams, 2)
         if dtype == torch.bfloat16:
@@ -126,7 +133,7 @@ class CpuBackend(Backend[PackedMatrix]):
         x = _dense(x, torch.float32, rows, width)
         return self._call("scale", rows, width, x, width, float(factor))
 
-    def pack_experts(self, weights: Tensor) -> PackedMatrix:
+    def pack_experts(self, weights: Iterable[Weight]) -> PackedMatrix:
         """In place of panels, the result has an array of `Matrix`, one for each expert."""
         each = [self.pack(weight) for weight in weights]
         table = torch.tensor([words(matrix) for matrix in each])

@@ -35,6 +35,8 @@ struct Matrix {
   const Outlier* outliers;
   const int64_t* outlier_starts;  // for each panel, and one more
   Index lowest_exponent;
+  // Only if it is quantised (quantized.h). Its `dtype` is then the model's.
+  const struct Quantization* quantization;
 };
 
 // One layer of the pool. Strides count elements; kv_cache.h has the order within a block.

@@ -2,22 +2,14 @@
 #include <algorithm>
 
 #include "matrix.h"
+#include "quantized.h"
 
 namespace batonkv {
 namespace {
 
-// An item's rows stay in the second-level cache while its panels pass by.
-constexpr Index kRowBlockBytes = 256 << 10;
-constexpr Index kFewestBlockRows = 96;
 // From three tiles, widening a panel once is cheaper than widening it in every tile, except with
 // AVX2, where widening runs beside the multiplications.
 constexpr Index kTilesWorthWidening = 3;
-// So much of a panel is staged at a time that it stays in the first-level cache.
-constexpr Index kStagedDepth = 6144 / kPanelWidth;
-// One tile takes a panel as fast as memory delivers it, and asks this far ahead in each stream.
-constexpr Index kStreamAheadBytes = 768;
-// An item holds about this much of a matrix, for one tile.
-constexpr Index kItemBytes = 64 << 10;
 
 // These are never inlined, so that each loop has the registers to itself.
 template <int R, class X, class W, class Ahead>
@@ -50,50 +42,15 @@ class Product {
       : args_(args),
         matrix_(args.matrix),
         x_(x),
-        gated_(args.gate != Activation::kNone),
-        width_(gated_ ? matrix_.outputs / 2 : matrix_.outputs),
-        panels_(ceil_div(width_, kPanelWidth)),
         depth_(padded_depth(matrix_)),
         panel_bytes_(depth_ * kPanelWidth * sizeof(W)) {}
 
   void run(Team& team, Index rows) const {
-    Index most_rows = std::max<Index>(kRowBlockBytes / (depth_ * sizeof(X)), kFewestBlockRows);
-    Index block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kTileRows);
-    Index item_panels = rows > kTileRows ? 1 : ceil_div(kItemBytes, panel_bytes_ << gated_);
-    Index items_per_block = ceil_div(panels_, item_panels);
-    Index floats = (2 * block_rows + kStagedDepth) * kPanelWidth;
-    float* scratch = team.per_thread.get<float>(floats * team.size());
-    team.for_each(ceil_div(rows, block_rows) * items_per_block, [&](Index item, int thread) {
-      Index row = item / items_per_block * block_rows, first = item % items_per_block * item_panels;
-      for (Index panel = first; panel < std::min(first + item_panels, panels_); panel++) {
-        write_columns(row, std::min(block_rows, rows - row), panel, scratch + thread * floats);
-      }
-    });
+    const Footprint footprint{depth_ * Index{sizeof(X)}, panel_bytes_, kStagedDepth * kPanelWidth};
+    for_each_panel(team, args_, rows, footprint, [&](auto... where) { multiply_panel(where...); });
   }
 
  private:
-  // One panel's width of the output, for a block of rows.
-  void write_columns(Index row, Index rows, Index panel, float* scratch) const {
-    Index column = panel * kPanelWidth;
-    Rows<float> out = Rows<float>{args_.out, width_}.from(row, column);
-    Rows<float> left{scratch, kPanelWidth}, right = left.from(rows);
-    float* staged = right[rows];
-    if (gated_) {
-      multiply_panel(row, rows, panel, left, staged);
-      multiply_panel(row, rows, panels_ + panel, right, staged);
-      for (Index r = 0; r < rows; r++) {
-        for (Index i = 0; i < kPanelWidth; i += kLanes) {
-          store(out[r] + i, activate(load(left[r] + i), args_.gate) * load(right[r] + i));
-        }
-      }
-    } else if (column + kPanelWidth <= width_) {
-      multiply_panel(row, rows, panel, out, staged);
-    } else {
-      multiply_panel(row, rows, panel, left, staged);
-      for (Index r = 0; r < rows; r++) std::copy_n(left[r], width_ - column, out[r]);
-    }
-  }
-
   void multiply_panel(Index row, Index rows, Index index, Rows<float> out, float* staged) const {
     const auto panel = panel_of<W>(matrix_, index);
     const Index tiles = ceil_div(rows, kTileRows);
@@ -115,12 +72,13 @@ class Product {
       };
       if (widens) return in_stages<kMatrixStreams>(row, rows, index, out, staged, widen_part);
     }
+    const float* bias = bias_of(matrix_, index);
     // Several tiles share out the reading of the next panel.
     const Index lead = tiles == 1 ? kStreamAheadBytes : panel_bytes_ / kMatrixStreams;
     Prefetch<kMatrixStreams, kPairBytes> ahead{
         as_bytes(panel.data) + lead, ceil_div(kPairBytes, tiles), stream_bytes(panel)};
     for_each_tile(rows, [&](Index r, auto height) {
-      multiply<height>(x_.from(row + r), panel, matrix_.inputs, bias_of(index), out.from(r), ahead);
+      multiply<height>(x_.from(row + r), panel, matrix_.inputs, bias, out.from(r), ahead);
       ahead.next += ahead.step * (depth_ / kRoundDepth);
     });
   }
@@ -132,7 +90,7 @@ class Product {
     constexpr Index kMostStep = kPairBytes / (std::is_same_v<T, W> ? 1 : kTilesWorthWidening);
     const Index step = ceil_div(kPairBytes, ceil_div(rows, kTileRows));
     const auto panel = panel_of<W>(matrix_, index);
-    Rows<const float> base{bias_of(index), 0};
+    Rows<const float> base{bias_of(matrix_, index), 0};
     for (Index first = 0; first < depth_; first += kStagedDepth, base = out) {
       const Index end = std::min(first + kStagedDepth, depth_);
       const Index used = std::min(end, matrix_.inputs) - first;
@@ -148,15 +106,9 @@ class Product {
 
   static Index stream_bytes(MatrixPanel<const W> panel) { return panel.stream_stride * sizeof(W); }
 
-  const float* bias_of(Index panel) const {
-    return matrix_.bias ? matrix_.bias + panel * kPanelWidth : nullptr;
-  }
-
   const LinearArgs& args_;
   const Matrix& matrix_;
   Rows<const X> x_;
-  bool gated_;
-  Index width_, panels_;  // of the output
   Index depth_, panel_bytes_;
 };
 
@@ -177,6 +129,7 @@ Rows<const X> as_operand(Team& team, const float* x, Index rows, Index width) {
 }  // namespace
 
 void linear(Team& team, const LinearArgs& args, Extent extent) {
+  if (args.matrix.quantization) return linear_quantized(team, args, extent.rows);
   with_type(args.matrix.dtype, [&](auto type) {
     using W = decltype(type);
     auto x = as_operand<Operand<W>>(team, args.x, extent.rows, args.matrix.inputs);
@@ -190,6 +143,7 @@ void embed(Team& team, const EmbedArgs& args, Extent extent) {
     Index token = args.token_ids[row];
     require(0 <= token && token < table.outputs, "a token id is outside the vocabulary");
   }
+  if (table.quantization) return embed_quantized(team, args, extent.rows);
   const Index depth = padded_depth(table), size = table.outliers ? depth * kPanelWidth : 0;
   BFloat* scratch = team.per_thread.get<BFloat>(size * team.size());
   team.for_each_row(extent.rows, row_grain(table.inputs), [&](Index row, int thread) {
