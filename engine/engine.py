@@ -18,6 +18,7 @@ from ..common.errors import StartupError
 from ..common.machine import usable_cores
 from ..kernels.choice import checked_backend
 from ..kernels.selfcheck import check_kernels
+from ..layers.kv_format import KvFormat, stored_kv_scales
 from ..layers.loader import Target
 from ..layers.sharding import Shard
 from ..models.model import Model, Tier
@@ -73,9 +74,11 @@ def load_engine(
     dummy = settings.load_format == "dummy"
     blueprint = blueprint_of(checkpoint, dummy)
     own_shape = shard.own_heads(blueprint.uses.shape)
+    fp8_kv = settings.kv_cache_dtype == "fp8"
+    kv = KvFormat(fp8_kv, stored_kv_scales(checkpoint.folder) if fp8_kv and not dummy else {})
     check = partial(
         check_kernels,
-        uses=replace(blueprint.uses, shape=own_shape),
+        uses=replace(blueprint.uses, shape=own_shape, fp8_kv=fp8_kv),
         dtype=getattr(torch, dtype),
         block_size=settings.block_size,
     )
@@ -86,10 +89,12 @@ def load_engine(
             f"every rank; check its device, or use --kernels {backend.name}"
         )
     with room_for("the weights" if dummy else _describe_weights(checkpoint), device):
-        target = Target(backend, getattr(torch, dtype), max_model_len, shard, settings.quantization)
+        target = Target(
+            backend, getattr(torch, dtype), max_model_len, shard, settings.quantization, kv
+        )
         model, vision = blueprint.build(target), load_vision(checkpoint, target, dummy)
 
-    token_bytes = own_shape.kv_bytes_per_token(dtype)
+    token_bytes = own_shape.kv_bytes_per_token("fp8" if fp8_kv else dtype)
     block_bytes = token_bytes * settings.block_size
     limits = SchedulerSettings(
         num_blocks=settings.num_blocks or 0,
@@ -117,7 +122,7 @@ def load_engine(
     pool_gib = limits.num_blocks * block_bytes / 2**30
     with room_for(f"{limits.num_blocks} KV blocks ({pool_gib:.1f} GiB) and a step", device):
         shape = model.kv_shape(limits.num_blocks, limits.block_size)
-        pool = allocate_pool(shape, model.dtype, device)
+        pool = allocate_pool(shape, model.kv_dtype, device)
         runner = Runner(model, pool, limits, not settings.enforce_eager, grammars, lora, vision)
         warm_rates = _warm_up(
             runner, limits, _CPU_WARM_UP_TOKENS if pool.is_cpu else _GPU_WARM_UP_TOKENS
@@ -129,7 +134,7 @@ def load_engine(
         *(limits.num_blocks, pool_gib),
         *(limits.num_blocks * limits.block_size / max_model_len, max_model_len),
     )
-    kv_layout = backend.kv_layout + blueprint.kv_note
+    kv_layout = backend.kv_layout + blueprint.kv_note + kv.note
     identity = fingerprint(
         checkpoint, model.weights_digest, dtype, limits.block_size, kv_layout, target.rounding
     )

@@ -11,6 +11,7 @@ class EngineSettings:
 
     dtype: DType | Literal["auto"] = "auto"
     quantization: Rounding | None = None
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     device: str = "auto"
     kernels: str = "auto"
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"

@@ -21,7 +21,7 @@ def checked_capture(
 ) -> Forward | None:
     """None if capturing fails or changes the result. It writes to the pool's first blocks."""
     # A padded batch may take another path through the matrix products, and round differently.
-    tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
+    tolerance = 1e-3 if model.kv_dtype == torch.float32 else 0.1
     try:
         captured = model.backend.capture(eager, inputs.largest)
         if captured is not eager:

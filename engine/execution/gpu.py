@@ -110,7 +110,7 @@ def rehearse(
     chunks[0].adapter = adapters.example if adapters else ""
     limits = replace(limits, num_blocks=max(limits.blocks_for(max(lengths)), 6))
     shape = model.kv_shape(limits.num_blocks, limits.block_size)
-    pool = allocate_pool(shape, model.dtype, model.backend.device)
+    pool = allocate_pool(shape, model.kv_dtype, model.backend.device)
     runner = Runner(model, pool, limits, capture, adapters=adapters)
     runner.launch(Step(chunks, num_tokens=sum(lengths))).result()
 
