@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+from contextlib import suppress
 from io import BytesIO
 from urllib.parse import unquote_to_bytes
 
@@ -24,7 +25,7 @@ def file_in(data_url: str) -> bytes:
 
 def data_url_of(picture: Image.Image) -> str:
     file = BytesIO()
-    _plain(picture).save(file, "PNG", compress_level=1)
+    _plain(picture.copy()).save(file, "PNG", compress_level=1)
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
@@ -47,14 +48,16 @@ def decoded(file: bytes) -> Image.Image:
 def _opened(file: bytes) -> Image.Image:
     try:
         return Image.open(BytesIO(file), formats=_FORMATS)
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ImageError("its pixels are far past --max-image-pixels") from None
     except Exception:
         raise ImageError("it is not a PNG, JPEG, WebP or GIF file") from None
 
 
 def _plain(picture: Image.Image) -> Image.Image:
-    picture = ImageOps.exif_transpose(picture)
+    picture.load()
+    with suppress(Exception):  # cameras write odd tags, which are no reason to refuse the pixels
+        ImageOps.exif_transpose(picture, in_place=True)
     if picture.mode.startswith("I;16"):  # converting would turn all but the darkest grey white
         picture = picture.point(lambda grey: grey / 257)
     if picture.has_transparency_data:  # what lies under it is often black, as is the ink

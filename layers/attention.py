@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoint.config import ModelConfig
+from .images import attention
 from .linear import ALL, Part, Pass
 from .loader import Loader
 
@@ -40,8 +41,8 @@ class Attention:
         if self._head_norms is not None:
             qkv = ops.norm_heads(qkv, self._head_norms, self._eps)
         queries = ops.rotate_and_store(qkv, self._cos_sin, kv, batch, self._kv_scales)
-        attended = ops.attention(
-            queries, kv, batch, self._scale, self._window, kv_scales=self._kv_scales
+        attended = attention(
+            ops, queries, kv, batch, self._scale, self._window, None, self._kv_scales
         )
         return self._shard.sum(project(attended, self._out))
 

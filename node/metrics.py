@@ -103,6 +103,10 @@ class NodeMetrics(Collector):
             yield self._counter(name, meaning, value)
         meaning = "Prompt tokens, by where this node got their KV."
         yield self._counter("batonkv_prompt_tokens", meaning, counts.prompt, "source")
+        vision = self._node.engine.vision
+        images, seconds = (vision.images, vision.seconds) if vision else (0, 0)
+        yield self._counter("batonkv_tower_images", "Images run through the vision tower.", images)
+        yield self._counter("batonkv_tower_seconds", "Time in the vision tower.", seconds)
 
     def _transfers(self) -> Iterator[Metric]:
         node = self._node

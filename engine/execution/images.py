@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_MODELS_TAKE_ROWS = False  # neither tier reads all of `Batch.images` yet
-
 
 class Vision:
     """Only a node's first rank has the tower. The others get each step's rows from it."""
@@ -93,7 +91,7 @@ class Vision:
 
 def load_vision(checkpoint: Checkpoint, target: Target, dummy: bool) -> Vision | None:
     """None if only text is served. Every rank calls it, and gets the same answer."""
-    if not _MODELS_TAKE_ROWS or not (processor := open_processor(checkpoint)):
+    if not (processor := open_processor(checkpoint)):
         return None
     tower, shard = None, target.shard
     if shard.rank == 0:

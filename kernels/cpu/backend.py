@@ -210,6 +210,16 @@ class CpuBackend(Backend[PackedMatrix]):
             sequences=sequences,
         )
 
+    def read_kv(self, kv: Tensor, blocks: Tensor) -> Tensor:
+        (block_size, dim), panels = kv.shape[-2:], kv[blocks].flatten(3).float()
+        if kv.dtype == torch.bfloat16:
+            for panel, columns in zip(panels.unbind(2), (block_size, dim), strict=True):
+                pairs = panel[..., : panel.shape[-1] // (2 * columns) * 2 * columns]
+                pairs.copy_(pairs.unflatten(2, (-1, columns, 2)).mT.flatten(2).clone())
+        keys = panels[:, :, 0].unflatten(2, (dim, block_size)).mT
+        values = panels[:, :, 1].unflatten(2, (block_size, dim))
+        return torch.stack([keys, values]).transpose(1, 2).flatten(2, 3)
+
     def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         rows, vocab = logits.shape
         tokens = torch.empty(rows, dtype=torch.int32)

@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 
 from ...checkpoint.config import ModelShape
 from ...kernels.backend import Backend, Batch, KvScales
+from ...layers.images import attention
 from ...layers.sharding import Shard
 from .classes import UnservableError
 from .survey import AttentionCall, Survey
@@ -71,7 +72,7 @@ class PagedStep:
         ]
         qkv = torch.cat(heads, dim=2).view(tokens, -1)
         queries = ops.rotate_and_store(qkv, self._no_turn, kv, self._at_start, scales)
-        out = ops.attention(queries, kv, self._batch, call.scale, call.window, call.softcap, scales)
+        out = self._attention(queries, call, kv, scales)
         if self._shard.size > 1 and query.shape[1] == call.heads:  # the class expects them all
             out = self._shard.join(out, call.heads * self._dim)
         out = out.view(1, tokens, -1, self._dim)
@@ -84,8 +85,11 @@ class PagedStep:
             self._turns = cos, torch.cat(halves, dim=1).float()
         (call, kv, scales), ops = next(self._layers), self._ops
         queries = ops.rotate_and_store(qkv, self._turns[1], kv, self._by_row, scales)
-        return ops.attention(
-            queries, kv, self._batch, call.scale, call.window, call.softcap, scales
+        return self._attention(queries, call, kv, scales)
+
+    def _attention(self, q: Tensor, call: AttentionCall, kv: Tensor, scales: KvScales) -> Tensor:
+        return attention(
+            self._ops, q, kv, self._batch, call.scale, call.window, call.softcap, scales
         )
 
     def _own(self, x: Tensor, of_model: int, of_cache: int) -> Tensor:

@@ -13,6 +13,7 @@ from ...layers.rotary import rotary_table
 from ..model import Model
 from .attention import PAGED, PagedStep
 from .classes import attend_with
+from .images import showing
 from .modules import projecting
 from .survey import Survey
 
@@ -32,7 +33,7 @@ class GeneralModel(Model):
         # With a trunk that hands back what it is given, the class does only what follows the
         # trunk: its head, and whatever scales or caps it applies.
         trunk = network.get_submodule(survey.trunk)
-        self._trunk = trunk.forward
+        self._trunk, self._trunk_module = trunk.forward, trunk
         trunk.forward = lambda *_, inputs_embeds, **__: survey.trunk_output(inputs_embeds)
 
     def forward(
@@ -44,7 +45,9 @@ class GeneralModel(Model):
         PagedStep.current.set(step)
         projecting.set(project or self.project)
         ids, positions = batch.token_ids.long()[None], batch.positions.long()[None]
-        with torch.inference_mode():
+        if batch.images and batch.images.positions is not None:
+            positions = batch.images.positions[:, None]
+        with torch.inference_mode(), showing(self._trunk_module, batch.images):
             output = self._trunk(input_ids=ids, position_ids=positions, use_cache=False, **extra)
         hidden: Tensor = output[0][0]
         return hidden
