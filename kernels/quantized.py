@@ -12,24 +12,7 @@ from torch.nn import functional
 Element = Literal["int8", "int4", "fp8", "fp4"]
 ELEMENT_BITS: dict[Element, int] = {"int8": 8, "int4": 4, "fp8": 8, "fp4": 4}
 SMALLEST_GROUP = 16
-FP4_VALUES = (
-    0.0,
-    0.5,
-    1.0,
-    1.5,
-    2.0,
-    3.0,
-    4.0,
-    6.0,
-    -0.0,
-    -0.5,
-    -1.0,
-    -1.5,
-    -2.0,
-    -3.0,
-    -4.0,
-    -6.0,
-)
+FP4_VALUES = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 
 
 @dataclass(frozen=True)
