@@ -9,6 +9,7 @@ from .config import DType, ModelConfig
 from .families import architectures
 from .files import read_json
 from .general import GeneralConfig
+from .pooling import Pooling
 from .reading import ConfigOptions, read_config
 
 
@@ -23,6 +24,7 @@ class Checkpoint:
     raw_config: dict[str, Any]  # config.json, with the overrides applied
     tokenizer_folder: Path
     max_output_tokens: int | None = None  # for every request, if the server's flags set it
+    pooling: Pooling | None = None  # if it gives vectors, and no text
 
     @classmethod
     def open(cls, folder: Path, options: ConfigOptions | None = None) -> "Checkpoint":
@@ -58,10 +60,12 @@ class Checkpoint:
         return "float16" if half else "bfloat16"
 
     def resolve_max_model_len(self, requested: int | None) -> int:
-        trained = self.config.max_position_embeddings
+        usual = trained = self.config.max_position_embeddings
+        if self.pooling:
+            usual, trained = self.pooling.usual_tokens, self.pooling.most_tokens
         if requested is not None and requested > trained:
             raise StartupError(f"--max-model-len {requested} is past the model's {trained} tokens")
-        return requested or trained
+        return requested or usual
 
 
 def eos_ids(raw: dict[str, Any], path: Path) -> frozenset[int]:

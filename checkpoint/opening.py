@@ -7,9 +7,11 @@ from typing import Any, Literal
 from .checkpoint import Checkpoint
 from .files import ModelFiles
 from .generation import with_generation_config
+from .pooling import MODULES_FILE, Convert, Runner, is_pooling, read_pooling
 from .reading import ConfigOptions
 
 Part = Literal["config", "tokenizer", "weights", "safetensors"]  # the last: no other weights
+_DENSE_WEIGHTS = "model.safetensors", "pytorch_model.bin"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ class ModelSettings:
     generation_config: str = "auto"
     override_generation_config: dict[str, Any] | None = None
     language_model_only: bool = False
+    runner: Runner = "auto"
+    convert: Convert = "auto"
+    pooler_config: dict[str, Any] | None = None
 
     @property
     def config_options(self) -> ConfigOptions:
@@ -42,10 +47,12 @@ def open_model(
 ) -> Checkpoint:
     """Downloads in that order. The config, and then `check`, can refuse before the weights."""
     files = ModelFiles(model, settings.revision, settings.download_dir)
-    folder = files.fetch("config.json", *["generation_config.json"] * (up_to != "config"))
+    folder = files.fetch(
+        "config.json", MODULES_FILE, *["generation_config.json"] * (up_to != "config")
+    )
     if settings.trust_remote_code:
         files.fetch("*.py")
-    checkpoint = Checkpoint.open(folder, settings.config_options)
+    checkpoint = _with_pooling(Checkpoint.open(folder, settings.config_options), files, settings)
     if up_to != "config":
         overrides = settings.override_generation_config or {}
         checkpoint = with_generation_config(
@@ -60,7 +67,18 @@ def open_model(
     check(checkpoint)
     if up_to in ("weights", "safetensors"):
         files.weights(only_safetensors=up_to == "safetensors")
+        for dense in checkpoint.pooling.dense if checkpoint.pooling else ():
+            files.first_of(f"{dense.path}/{name}" for name in _DENSE_WEIGHTS)
     return checkpoint
+
+
+def _with_pooling(checkpoint: Checkpoint, files: ModelFiles, settings: ModelSettings) -> Checkpoint:
+    raw, positions = checkpoint.raw_config, checkpoint.config.max_position_embeddings
+    if not is_pooling(checkpoint.folder, raw, settings.runner, settings.convert):
+        return checkpoint
+    overrides = settings.pooler_config or {}
+    pooling = read_pooling(files.fetch, raw, positions, settings.convert, overrides)
+    return replace(checkpoint, pooling=pooling)
 
 
 def pinned(settings: ModelSettings, checkpoint: Checkpoint) -> ModelSettings:

@@ -30,6 +30,10 @@ class Spans(NamedTuple):
 class EncoderKernels:
     """In plain PyTorch. Each may overwrite its `x`."""
 
+    def dtype(self, of_weights: torch.dtype) -> torch.dtype:
+        """That of activations."""
+        return of_weights
+
     def layer_norm(self, x: Tensor, add: Tensor, affine: Tensor, eps: float) -> Tensor:
         """The norm of `x + add`. `affine` is [weight|bias, width]."""
         return functional.layer_norm(x.add_(add), x.shape[1:], affine[0], affine[1], eps)
@@ -62,6 +66,9 @@ class _GpuKernels(EncoderKernels):
 class _CpuKernels(EncoderKernels):
     def __init__(self, library: Library) -> None:
         self._run = library.run_once
+
+    def dtype(self, of_weights: torch.dtype) -> torch.dtype:
+        return torch.float32
 
     def layer_norm(self, x: Tensor, add: Tensor, affine: Tensor, eps: float) -> Tensor:
         rows, width = x.shape
@@ -99,7 +106,7 @@ def encoder_kernels(backend: Backend[Any]) -> EncoderKernels:
 
 def check_encoder_kernels(backend: Backend[Any], heads: int, dim: int, dtype: torch.dtype) -> None:
     """Raise `MismatchError` for the first that is wrong at these sizes."""
-    dtype = torch.float32 if isinstance(backend, CpuBackend) else dtype
+    dtype = encoder_kernels(backend).dtype(dtype)
     generator, rows, width = torch.Generator().manual_seed(0), sum(_TRIAL_LENGTHS), heads * dim
     shapes = (rows, 3 * width), (rows, width), (rows, width), (2, width)
     values = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]

@@ -16,7 +16,17 @@ from ..protocol.cluster import Load, Rates
 from ..protocol.generation import Request
 from ..protocol.hashing import chain_hashes, root_hash
 from ..protocol.images import as_seen_by
-from ..protocol.messages import Address, Cancel, Failure, Generate, Output, Prefill, Source, ToNode
+from ..protocol.messages import (
+    Address,
+    Cancel,
+    Failure,
+    Generate,
+    Output,
+    Pool,
+    Prefill,
+    Source,
+    ToNode,
+)
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Sequence, State
 from ..scheduling.settings import SchedulerSettings
@@ -59,6 +69,9 @@ class NodeCore:
         if isinstance(message, Cancel):
             self.decode.cancel(message.key, message.choice)
             self.prefill.cancel(message.key)
+            return
+        if isinstance(message, Pool):
+            self.decode.fail(message.key, Failure("unable", "the node's model only generates"))
             return
         if failure := self._malformed(message):
             self.decode.fail(message.key, failure)

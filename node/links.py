@@ -18,6 +18,7 @@ from ..protocol.messages import (
     Watch,
 )
 from .core import NodeCore
+from .pooling_core import PoolingCore
 
 _TOO_LARGE = Failure("invalid", "the reply is too large; ask for fewer logprobs or beams")
 
@@ -49,7 +50,7 @@ class _Link:
 
 
 class RouterLinks:
-    def __init__(self, core: NodeCore, handle: Callable[[ToNode], None]) -> None:
+    def __init__(self, core: NodeCore | PoolingCore, handle: Callable[[ToNode], None]) -> None:
         self._core, self._handle = core, handle
         self.on_image: Callable[[ImageFile], None] = lambda sent: None
         self._links: list[_Link] = []
@@ -101,4 +102,5 @@ class RouterLinks:
     def _watch(self, link: _Link, holdings: bool) -> None:
         if link.journal is not None:
             link.journal.close()
-        link.journal = Journal(self._core.store) if holdings else None
+        store = self._core.store
+        link.journal = Journal(store) if holdings and store is not None else None

@@ -8,6 +8,7 @@ from .cluster import Load, Role
 from .generation import Request, Token
 from .hashing import BlockHash
 from .images import Image
+from .pooling import Text
 
 Count = Annotated[int, Meta(ge=0)]
 
@@ -51,6 +52,14 @@ class Prefill(Message, frozen=True, tag="Prefill"):
     keeps: bool = False  # as in `Source`
     images: tuple[Image, ...] = ()
     adapter_name: str = ""  # as in `Request`
+
+
+class Pool(Message, frozen=True, tag="Pool"):
+    """Asks a node that lists the feature `pooling` for each text's vector."""
+
+    key: str
+    texts: list[Text]
+    priority: int = 0
 
 
 class Cancel(Message, frozen=True, tag="Cancel"):
@@ -110,6 +119,7 @@ class Output(Struct, frozen=True, omit_defaults=True):
     failure: Failure | None = None
     preemptions: int = 0
     queued: bool = False  # the node is not computing it; another output will say when it is
+    vectors: bytes | None = None  # the answer to a `Pool`: a row for each text
 
 
 class Report(Message, frozen=True, tag="Report"):
@@ -127,5 +137,5 @@ class Holdings(Message, frozen=True, tag="Holdings"):
     evicted: list[BlockHash]
 
 
-ToNode = Generate | Prefill | Cancel
+ToNode = Generate | Prefill | Pool | Cancel
 ToRouter = Report | Holdings

@@ -17,11 +17,13 @@ _SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
 class Vocabulary:
     """Text is the bytes of its tokens joined, so a stream needs no look back to be exact."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+    def __init__(self, tokenizer: tokenizers.Tokenizer, *, exact: bool = True) -> None:
+        """A model that writes no text needs no `exact` one, and may split words as BERT does."""
         steps = _decoder_steps(tokenizer)
         kinds = {step["type"] for step in steps}
         byte_level = kinds == {"ByteLevel"}
-        if not byte_level and not (kinds and kinds <= _SENTENCEPIECE_STEPS):
+        by_words = not byte_level and not (kinds and kinds <= _SENTENCEPIECE_STEPS)
+        if by_words and exact:
             raise StartupError(
                 f"the tokenizer's decoder ({', '.join(sorted(kinds)) or 'none'}) is not supported; "
                 "byte-level and SentencePiece tokenizers are"
@@ -33,6 +35,8 @@ class Vocabulary:
             if byte_level:
                 literal = token in added
                 return name.encode() if literal else name.translate(byte_of_char).encode("latin-1")
+            if by_words:
+                return f" {name}".removeprefix(" ##").encode()
             if "ByteFallback" in kinds and (byte := _BYTE_TOKEN.fullmatch(name)):
                 return bytes.fromhex(byte[1])
             return name.replace("▁", " ").encode()
@@ -49,7 +53,7 @@ class Vocabulary:
             if entry.special or entry.content[0] + entry.content[-1] in ("<>", "[]")
         }
         # SentencePiece puts a space before a text when it encodes, and takes it off again.
-        self.pads_text = any(
+        self.pads_text = by_words or any(
             step.get("start") or step.get("prepend_scheme", "never") != "never" for step in steps
         )
 

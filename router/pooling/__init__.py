@@ -1,0 +1,1 @@
+"""Embeddings, scores and classes: their routes, and the queue that takes their texts to nodes."""
