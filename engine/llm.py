@@ -2,6 +2,7 @@
 
 import random
 import time
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -22,10 +23,12 @@ from ..text.checked import bad_field, check_values, convert
 from ..text.reader import ChoiceReader, Delta, join_choices
 from ..text.request_builder import Extras, Job, RequestBuilder
 from ..text.tokenizer import Tokenizer
-from .engine import load_engine
 from .execution.loop import StepLoop
 from .execution.runner import StepResult
+from .local_ranks import LocalRanks
 from .offline import RequestOutput, SamplingParams, engine_settings, request_output
+from .offline_adapters import LoraChoice, OfflineAdapters
+from .offline_adapters import LoRARequest as LoRARequest
 from .offline_images import OfflineImages, reading_images, with_its_images, with_urls
 from .opening import open_for_engine
 
@@ -53,17 +56,19 @@ class LLM:
         *,
         chat_template: str | None = None,
         seed: int | None = None,
+        tensor_parallel_size: int = 1,
         **settings: Any,
     ) -> None:
         source, limits = _take(settings, ModelSettings), _take(settings, ImageSettings)
-        wanted = engine_settings(settings)
+        wanted, self._ranks = engine_settings(settings), LocalRanks(tensor_parallel_size)
+        weakref.finalize(self, self._ranks.close)
         self._seeds = random.Random(seed)  # for the prompts that bring none
-        checkpoint = open_for_engine(str(model), source, wanted)
+        checkpoint = open_for_engine(str(model), source, wanted, tensor_parallel_size)
         tokenizer = Tokenizer.load(
             checkpoint.tokenizer_folder, chat_template, trust_remote_code=source.trust_remote_code
         )
         builder = RequestBuilder.of_model(checkpoint, tokenizer, limits)
-        engine = load_engine(checkpoint, wanted)
+        engine = self._ranks.load(checkpoint, source, wanted)
         if not engine.vision:
             builder = replace(builder, image_reader=None)
         self._builder = replace(builder, context_tokens=engine.limits.context_tokens)
@@ -71,6 +76,9 @@ class LLM:
         self._scheduler = Scheduler(engine.limits)
         self._generations = Generations(self._scheduler)
         self._images = OfflineImages(engine.vision, self._scheduler, self._generations)
+        self._adapters = OfflineAdapters(
+            engine.lora, self._scheduler.adapters, self._ranks.load_adapter, source.download_dir
+        )
         self._steps = StepLoop(
             engine.runner,
             lambda: self._scheduler.plan(time.monotonic()),
@@ -78,6 +86,10 @@ class LLM:
             overlap=engine.overlap,
         )
         self._tasks: list[_Task] = []  # of the batch in progress; a generation's key is its index
+
+    def close(self) -> None:
+        """End the other ranks' processes now, rather than when it is collected."""
+        self._ranks.close()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """With the values of the model's generation_config.json filled in."""
@@ -89,6 +101,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoraChoice = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. Bad input raises `RequestError` before any work."""
         given = _as_batch(prompts, str | dict, int)
@@ -98,7 +111,7 @@ class LLM:
             encoded = with_its_images(self._builder, prompt, each)
             (job,) = self._builder.completions([encoded], params, _extras(params))
             tasks.append(_Task(job, prompt if isinstance(prompt, str) else None, params))
-        return self._run(tasks, use_tqdm)
+        return self._run(tasks, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -106,6 +119,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoraChoice = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[JsonObject] | None = None,
@@ -129,7 +143,7 @@ class LLM:
             job = reading_images(self._builder, RequestBuilder.chat, chat, params, _extras(params))
             job = Job(job.request, job.reading.as_text())
             tasks.append(_Task(job, self._builder.tokenizer.decode(job.request.prompt), params))
-        return self._run(tasks, use_tqdm)
+        return self._run(tasks, lora_request, use_tqdm)
 
     def _for_each(self, params: Params, count: int) -> list[SamplingParams]:
         if not isinstance(params, Sequence):
@@ -141,9 +155,16 @@ class LLM:
         seeds = [self._seeds.getrandbits(64) if one.seed is None else one.seed for one in params]
         return [msgspec.structs.replace(p, seed=s) for p, s in zip(params, seeds, strict=True)]
 
-    def _run(self, tasks: list[_Task], show_progress: bool) -> list[RequestOutput]:
-        self._tasks = tasks
-        queue = deque(sorted(range(len(tasks)), key=lambda index: tasks[index].params.priority))
+    def _run(
+        self, tasks: list[_Task], lora: LoraChoice, show_progress: bool
+    ) -> list[RequestOutput]:
+        jobs = self._adapters.apply([task.job for task in tasks], lora)
+        self._tasks = tasks = [
+            replace(task, job=job) for task, job in zip(tasks, jobs, strict=True)
+        ]
+        # One adapter's prompts go together, so that it is loaded once.
+        order = [(task.params.priority, task.job.request.adapter) for task in tasks]
+        queue = deque(sorted(range(len(tasks)), key=order.__getitem__))
         active, scheduler = self._generations.active, self._scheduler
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         try:
@@ -154,6 +175,7 @@ class LLM:
                     while queue and len(scheduler.waiting) < scheduler.settings.max_num_seqs:
                         self._start(queue.popleft())
                     self._images.compute_one()
+                    self._adapters.load_ordered()
                     self._steps.wait()
                     self._steps.advance()
                     bar.update(line, completed=len(tasks) - len(queue) - len(active))

@@ -19,8 +19,7 @@ _MAY_BE_ZERO = ("speculative_tokens", "node_index")
 def engine_settings(given: dict[str, Any]) -> EngineSettings:
     """`LLM`'s keyword arguments, checked as the command line checks its flags."""
     given = dict(given)
-    if given.pop("tensor_parallel_size", 1) != 1:
-        raise StartupError("tensor_parallel_size: LLM uses one device; `batonkv serve` uses more")
+    given.pop("max_cpu_loras", None)  # an evicted adapter is read again from its file
     if unknown := given.keys() - {field.name for field in fields(EngineSettings)}:
         raise StartupError(f"{min(unknown)}: LLM has no such argument")
     if "dtype" in given:

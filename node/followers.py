@@ -12,20 +12,15 @@ from contextlib import suppress
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import replace
-
 from ..protocol.cluster import Fingerprint
 from ..protocol.connection import Connection
-from ..protocol.generation import Sampling
 from ..protocol.messages import Message
 from ..protocol.ranks import KvCall
 from ..protocol.transfer import Destination
-from ..scheduling.step import Chunk, SampleRequest, Step
+from ..scheduling.step import Step
 
 if TYPE_CHECKING:
     from ..kvtransfer.ranks import Rank
-
-_ANY_DRAW = SampleRequest(Sampling(max_tokens=1, seed=0, temperature=0), choice=0, position=0)
 
 
 class Ready(Message, frozen=True, tag="Ready"):
@@ -72,7 +67,7 @@ class Follower:
         self._link.close()
 
     def run(self, step: Step) -> None:
-        self._link.send(Run(replace(step, chunks=list(map(_with_any_draw, step.chunks)))))
+        self._link.send(Run(step.for_followers()))
 
     async def __call__(self, call: KvCall) -> Destination | None:
         id = next(self._ids)
@@ -88,11 +83,6 @@ class Follower:
         if answer.error is not None:
             raise ConnectionError(f"rank {self._rank}: {answer.error}")
         return answer.result
-
-
-def _with_any_draw(chunk: Chunk) -> Chunk:
-    """A follower computes its share of the same logits, but what it draws from them is unused."""
-    return replace(chunk, draw=_ANY_DRAW) if chunk.draw else chunk
 
 
 async def follow(link: Connection, launch: Callable[[Step], Future[Any]], own: "Rank") -> None:

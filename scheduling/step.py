@@ -1,6 +1,7 @@
 """What the scheduler asks of the model, and what it gets back. Plain data."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..protocol.generation import Logprobs, Sampling
 from ..protocol.images import Image
@@ -17,6 +18,9 @@ class SampleRequest(Struct):
     position: int  # among the generated tokens
     history: list[int] | None = None  # prompt and output so far, if the sampling depends on them
     prompt_len: int = 0
+
+
+_ANY_DRAW = SampleRequest(Sampling(max_tokens=1, seed=0, temperature=0), choice=0, position=0)
 
 
 class Scoring(Struct):
@@ -49,6 +53,11 @@ class Step(Struct):
     copies: list[tuple[int, int]] = []  # (from, to), made before the chunks are computed
     num_tokens: int = 0
     num_drafts: int = 0  # among those
+
+    def for_followers(self) -> "Step":
+        """Other ranks compute their share of the same logits, but what they draw is unused."""
+        chunks = [replace(each, draw=_ANY_DRAW) if each.draw else each for each in self.chunks]
+        return replace(self, chunks=chunks)
 
 
 class Sampled(Struct):

@@ -81,7 +81,7 @@ def test_vllms_usual_arguments_work_and_a_seed_repeats_a_run(tiny_model):
     "given",
     [
         {"quantization": "awq"},
-        {"tensor_parallel_size": 2},
+        {"tensor_parallel_size": 0},
         {"dtype": "int8"},
         {"block_size": 0},
         {"max_num_seqs": "8"},
