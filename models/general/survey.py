@@ -156,7 +156,8 @@ def _attend(
 def _window(mask: Tensor | None, watching: _Watching) -> int | None:
     if mask is None:
         raise UnservableError("its attention is not causal, as in an encoder")
-    index = next((i for i, (made, _) in enumerate(watching.masks) if made is mask), None)
+    # A view of all of it will do, as Gemma 4 takes for the layers that share KV.
+    index = next((i for i, (made, _) in enumerate(watching.masks) if mask.is_set_to(made)), None)
     if index is None:
         raise UnservableError("it makes or changes its own attention mask")
     if index not in watching.windows:

@@ -3,10 +3,7 @@
 import asyncio
 import base64
 import struct
-import threading
 import zlib
-from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote_from_bytes
 
 import pytest
@@ -16,6 +13,7 @@ from batonkv.common.errors import ImageError, RequestError, StartupError
 from batonkv.images import fetching
 from batonkv.images.files import check_size, decoded, file_in
 from batonkv.images.settings import ImageSettings
+from support.image_hosts import host
 from support.vision import file_of, noise
 
 RED, WHITE, BLUE = (255, 0, 0), (255, 255, 255), (0, 0, 255)
@@ -91,35 +89,6 @@ def test_a_broken_file_says_how(file, problem):
         decoded(file)
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.paths.append(self.path)
-        what, _, target = self.path[1:].partition("?")
-        self.send_response({"to": 302, "loop": 307, "absent": 404}.get(what, 200))
-        self.send_header("location", target or self.path)
-        self.end_headers()
-        with suppress(OSError):
-            while what in ("endless", "slow") and not self.server.over.wait(0.01):
-                self.wfile.write(PNG * 100 if what == "endless" else b"x")
-            self.wfile.write(PNG)
-
-    def log_message(self, *_):
-        pass
-
-
-@contextmanager
-def host(address):
-    with ThreadingHTTPServer((address, 0), Handler) as server:
-        server.paths, server.over = [], threading.Event()
-        server.url = f"http://{address}:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield server
-        finally:
-            server.over.set()
-            server.shutdown()
-
-
 def fetched(url, *domains, hold=lambda size: None):
     fetcher = fetching.Fetcher(ImageSettings(list(domains)).hosts())
     result = asyncio.run(fetcher.fetch([url], hold))[url]
@@ -127,7 +96,7 @@ def fetched(url, *domains, hold=lambda size: None):
 
 
 def test_only_allowed_hosts_are_called_also_by_a_redirect():
-    with host("127.0.0.1") as near, host("127.0.0.2") as far:
+    with host("127.0.0.1", PNG) as near, host("127.0.0.2", PNG) as far:
         onward, port = f"{near.url}/to?{far.url}/a.png", near.server_port
         assert "no --allowed-media-domains" in fetched(f"{near.url}/a.png")
         assert "'localhost' is not in" in fetched(f"http://localhost:{port}/", "127.0.0.1")
@@ -153,7 +122,7 @@ def test_only_allowed_hosts_are_called_also_by_a_redirect():
 def test_a_fetch_is_bounded(monkeypatch, path, problem):
     monkeypatch.setattr(fetching, "_MAX_BYTES", 1 << 20)
     monkeypatch.setattr(fetching, "_MAX_SECONDS", 0.2 if path == "/slow" else 60)
-    with host("127.0.0.1") as server:
+    with host("127.0.0.1", PNG) as server:
         assert problem in fetched(server.url + path, "127.0.0.1")
 
 
@@ -168,7 +137,7 @@ def test_fetched_bytes_count_against_the_routers_queue():
     def full(size):
         raise RequestError("full", status=429)
 
-    with host("127.0.0.1") as server, pytest.raises(RequestError, match="full"):
+    with host("127.0.0.1", PNG) as server, pytest.raises(RequestError, match="full"):
         fetched(f"{server.url}/endless", "127.0.0.1", hold=full)
 
 

@@ -232,7 +232,9 @@ def _processor(folder, recipe):
     kind = getattr(module, name)
     named = _NAMED | {"video_token": "<video>"} | dict.fromkeys(_SOUND, "<audio>")
     parts = dict.fromkeys(kind.get_attributes(), mock.NonCallableMock(spec=[])) | {
-        "tokenizer": AutoTokenizer.from_pretrained(folder, extra_special_tokens=named),
+        "tokenizer": AutoTokenizer.from_pretrained(
+            folder, extra_special_tokens=named, pad_token="<|endoftext|>"
+        ),
         "image_processor": getattr(transformers, recipe.image_processor[0]).from_pretrained(folder),
     }
     with (

@@ -1,0 +1,218 @@
+"""Images through real processes: the three APIs, a hand-off, the cache and a failover."""
+
+from pathlib import Path
+
+import anthropic
+import openai
+import pytest
+import torch
+from PIL import Image, ImageDraw
+
+from batonkv.checkpoint.files import find_model
+from support.fleet import (
+    GREEDY,
+    MODEL_NAME,
+    cached_tokens,
+    fleet,
+    node,
+    router,
+    token_ids,
+    wait_linked,
+)
+from support.image_hosts import host
+from support.vision import IMAGE, Reference, asked, data_url, file_of, noise, save_vision_model
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ROUTER = "--disaggregate=always", "--allowed-media-domains=127.0.0.1", "--max-images=3"
+CALL = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_vision_model(tmp_path_factory.mktemp("model"), "qwen3_vl")
+
+
+@pytest.fixture(scope="module")
+def reference(model):
+    return Reference(model, "qwen3_vl")
+
+
+@pytest.fixture(scope="module")
+def servers(model):
+    roles = ["prefill", "--tensor-parallel-size=2"], ["decode", "--host-cache-gib=0.01"]
+    with fleet(model, *roles, router_flags=[*ROUTER, "--max-image-pixels=10000"]) as processes:
+        yield processes
+
+
+def post_chat(front, *messages, max_tokens=6, **options):
+    body = GREEDY | {"messages": messages, "max_tokens": max_tokens} | options
+    return front.post("/v1/chat/completions", **body)
+
+
+def chat(front, reference, *messages, **options):
+    reply = post_chat(front, *messages, **options)
+    assert reply.status_code == 200, reply.text
+    reference.assert_greedy(messages, reply.json()["prompt_token_ids"], token_ids(reply))
+    return reply
+
+
+def towers(*nodes):
+    return [each.metric("batonkv_tower_images_total") for each in nodes]
+
+
+def test_a_hand_off_runs_the_tower_once_and_only_the_same_image_is_cached(servers, reference):
+    front, prefill, decode = servers
+    question = "What is in this picture?"
+    first = chat(front, reference, asked(noise(0), question))
+    prompt = first.json()["prompt_token_ids"]
+    assert decode.prompt_tokens("fetched") == len(prompt) - 1
+    assert towers(prefill, decode) == [1, 0] and prefill.metric("batonkv_tower_seconds_total") > 0
+
+    other = chat(front, reference, asked(noise(1), question))
+    assert other.json()["prompt_token_ids"] == prompt and token_ids(other) != token_ids(first)
+    again = chat(front, reference, asked(noise(0), question))
+    assert (cached_tokens(other), cached_tokens(again)) == (0, (len(prompt) - 1) // 16 * 16)
+
+    chat(front, reference, asked("After other words, its KV is new.", noise(0)))
+    assert towers(prefill, decode) == [2, 0]
+    assert cached_tokens(chat(front, reference, asked(noise(0), question), cache_salt="s")) == 0
+    assert towers(prefill, decode) == [3, 0]
+    assert "libtorch" not in Path(f"/proc/{front.process.pid}/maps").read_text()
+
+
+@pytest.mark.parametrize("from_tool", [False, True])
+def test_the_three_apis_give_one_prompt_by_file_and_by_url(servers, from_tool):
+    front, file = servers[0], file_of(noise(0))
+    theirs = openai.OpenAI(base_url=f"{front.url}/v1", api_key="none")
+    claude = anthropic.Anthropic(base_url=front.url, api_key="none")
+    common = {"model": MODEL_NAME, "extra_body": {"temperature": 0}}
+
+    def through_chat(url):
+        turns = [asked(url, "Well?")]
+        if from_tool:
+            result = asked(url, "Well?", role="tool") | {"tool_call_id": "c"}
+            turns = [asked("Look."), {"role": "assistant", "tool_calls": [CALL]}, result]
+        reply = theirs.chat.completions.create(messages=turns, max_tokens=8, **common)
+        tokens = front.post("/tokenize", messages=turns).json()["tokens"]
+        assert IMAGE in tokens and len(tokens) == reply.usage.prompt_tokens
+        cached = reply.usage.prompt_tokens_details.cached_tokens
+        return reply.choices[0].message.content.strip(), len(tokens), cached
+
+    def through_responses(url):
+        parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "Well?"}]
+        items = [{"role": "user", "content": "Look." if from_tool else parts}]
+        if from_tool:
+            items.append({"type": "function_call", "call_id": "c", **CALL["function"]})
+            items.append({"type": "function_call_output", "call_id": "c", "output": parts})
+        reply = theirs.responses.create(input=items, max_output_tokens=8, **common)
+        cached = reply.usage.input_tokens_details.cached_tokens
+        return reply.output_text.strip(), reply.usage.input_tokens, cached
+
+    def through_messages(url):
+        source = {"type": "url", "url": url}
+        if url.startswith("data:"):
+            source = {"type": "base64", "media_type": "image/png", "data": url.split(",")[1]}
+        blocks = [{"type": "image", "source": source}, {"type": "text", "text": "Well?"}]
+        turns = [{"role": "user", "content": "Look." if from_tool else blocks}]
+        if from_tool:
+            use = {"type": "tool_use", "id": "c", "name": "look", "input": {}}
+            result = {"type": "tool_result", "tool_use_id": "c", "content": blocks}
+            turns += [
+                {"role": "assistant", "content": [use]},
+                {"role": "user", "content": [result]},
+            ]
+        count = claude.messages.count_tokens(model=MODEL_NAME, messages=turns).input_tokens
+        reply = claude.messages.create(messages=turns, max_tokens=8, **common)
+        return reply.content[0].text.strip(), count, reply.usage.cache_read_input_tokens
+
+    with host("127.0.0.1", file) as server:
+        urls = data_url(file), f"{server.url}/to?/a.png"
+        apis = through_chat, through_responses, through_messages
+        through_chat(urls[0])
+        ((_, count, cached),) = {api(url) for api in apis for url in urls}
+    assert through_chat(data_url(noise(1)))[2] < cached == (count - 1) // 16 * 16
+
+
+@pytest.mark.parametrize(
+    ("images", "problem"),
+    [
+        ([b"not read"] * 4, "messages: its 4 images are past --max-images 3"),
+        ([file_of(noise(0))[:999], noise(0, (101, 100))], "image 2 cannot be used: its 101 x 100"),
+        ([file_of(noise(0))[:999]], "content[0]: image 1 cannot be used: its file is damaged"),
+        ([noise(0, (500, 2))], "aspect ratio"),
+        (["data:image/png;base64,A"], "base64 is cut short"),
+        (["http://127.0.0.2:1/a.png"], "'127.0.0.2' is not in --allowed-media-domains"),
+    ],
+    ids=["count", "pixels", "damaged", "thin", "base64", "host"],
+)
+def test_a_bad_image_gets_a_400_but_a_tools_becomes_a_note(servers, images, problem):
+    front = servers[0]
+    reply = post_chat(front, asked(*images))
+    assert reply.status_code == 400 and problem in reply.json()["error"]["message"]
+    if len(images) == 1:
+        turns = [asked("Look."), {"role": "assistant", "tool_calls": [CALL]}]
+        tokens = front.post("/tokenize", messages=[*turns, asked(*images, role="tool")]).json()
+        prompt = front.post("/detokenize", tokens=tokens["tokens"]).json()["prompt"]
+        assert "[image left out: " in prompt and problem.split(": ")[-1] in prompt
+
+
+def test_only_a_node_that_lists_images_gets_one(servers, model, reference):
+    _, prefill, decode = servers
+    with (
+        node("prefill", model, "--language-model-only") as blind,
+        router(model, [blind, prefill, decode], *ROUTER) as front,
+        router(model, [blind]) as blind_front,
+    ):
+        wait_linked(front, 3)
+        for seed in range(10, 13):
+            reply = chat(front, reference, asked(noise(seed), "Which node?"))
+            assert reply.headers["x-batonkv-prefill-node"] == prefill.url
+        assert len({str(each["fingerprint"]) for each in front.cluster()["nodes"]}) == 1
+        refusal = post_chat(blind_front.wait_ready(), asked(noise(0)))
+        assert refusal.status_code == 400 and "serves only this model's text" in refusal.text
+
+
+def test_a_stream_outlives_its_node_and_the_next_gets_the_file(servers, model, reference):
+    decode, turn = servers[2], asked(noise(20), "Tell me all about it.")
+    with node("decode", model) as other, router(model, [decode, other]) as front:
+        wait_linked(front, 2)
+        # Equal nodes take turns, unless one has the image.
+        replies = [chat(front, reference, turn) for _ in range(3)]
+        (first,) = {reply.headers["x-batonkv-decode-node"] for reply in replies}
+        dying, left = (decode, other) if first == decode.url else (other, decode)
+        before = towers(left)[0]
+        with front.stream(None, 300, messages=[turn]) as stream:
+            stream.read(3)
+            dying.kill()
+            assert stream.decode_node == dying.url and len(stream.read().tokens[0]) == 300
+        assert towers(left) == [before + 1]
+    reference.assert_greedy([turn], replies[0].json()["prompt_token_ids"], stream.tokens[0])
+
+
+@pytest.mark.real
+@pytest.mark.timeout(1800)
+def test_smolvlm_describes_a_picture_through_a_hand_off_with_transformers_tokens():
+    def drawn(colour):
+        picture = Image.new("RGB", (800, 200), "white")
+        ImageDraw.Draw(picture).ellipse((320, 20, 480, 180), colour)
+        return asked(picture, "Describe the shape and its colour in one short sentence.")
+
+    reference = Reference(find_model(SMOLVLM, weights=True))
+    with fleet(SMOLVLM, ["prefill"], ["decode"], router_flags=ROUTER) as (front, prefill, decode):
+        red, blue, again = (
+            post_chat(front, drawn(colour), max_tokens=16, ignore_eos=False)
+            for colour in ("red", "blue", "red")
+        )
+        assert towers(prefill, decode) == [2, 0]
+        assert decode.prompt_tokens("computed") == 3
+    said = [reply.json()["choices"][0]["message"]["content"] for reply in (red, blue)]
+    print(
+        said, [(r.json()["usage"]["prompt_tokens"], cached_tokens(r)) for r in (red, blue, again)]
+    )
+    assert "red" in said[0].lower() and "blue" in said[1].lower()
+    inputs = reference.inputs([drawn("red")])
+    with torch.inference_mode():
+        (theirs,) = reference.model.generate(**inputs, max_new_tokens=16, do_sample=False).tolist()
+    prompt = red.json()["prompt_token_ids"]
+    assert prompt + token_ids(red) == prompt + token_ids(again) == theirs
+    assert (cached_tokens(blue), cached_tokens(again)) == (0, (len(prompt) - 1) // 16 * 16)
