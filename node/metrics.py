@@ -32,6 +32,7 @@ class NodeMetrics(Collector):
         yield from self._pool()
         yield from self._requests()
         yield from self._transfers()
+        yield from self._adapters()
         yield from self._queue_time.collect()
 
     def _pool(self) -> Iterator[Metric]:
@@ -126,6 +127,21 @@ class NodeMetrics(Collector):
         yield self._counter("batonkv_discarded_prefill_tokens", meaning, discarded)
         if node.publisher:
             yield self._gauge("batonkv_redis_up", "Whether Redis answers.", node.publisher.up)
+
+    def _adapters(self) -> Iterator[Metric]:
+        slots = self._node.core.scheduler.adapters
+        states = {
+            "active": len(slots.users),
+            "idle": len(slots.held) - len(slots.users),
+            "loading": len(slots.loading),
+            "empty": slots.count - len(slots.held) - len(slots.loading),
+        }
+        yield self._gauge("batonkv_adapter_slots", "Slots for --lora-dir.", states, "state")
+        meaning = "Sequences that wait for their adapter."
+        yield self._gauge("batonkv_adapter_waiting", meaning, len(slots.blocked))
+        yield self._counter("batonkv_adapter_loads", "Loads that ended.", slots.outcomes, "outcome")
+        yield self._counter("batonkv_adapter_load_seconds", "Time in loads.", slots.load_seconds)
+        yield self._counter("batonkv_adapter_evictions", "Adapters evicted.", slots.evictions)
 
     def _info(self, name: str, meaning: str, facts: Mapping[str, object]) -> Metric:
         return self._gauge(name, meaning, {tuple(map(str, facts.values())): 1}, *facts)

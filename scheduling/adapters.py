@@ -26,7 +26,8 @@ class AdapterSlots:
         self.orders: list[AdapterLoad] = []
         self.users: Counter[str] = Counter()  # of the last plan, like `blocked`
         self.blocked: set[Sequence] = set()
-        self.evictions = 0
+        self.evictions, self.load_seconds = 0, 0.0
+        self.outcomes = Counter(loaded=0, broken=0, unavailable=0)
         self._load_s = _ASSUMED_LOAD_S
         self._empty = list(reversed(range(count)))
 
@@ -65,10 +66,13 @@ class AdapterSlots:
 
     def loaded(self, digest: str, seconds: float) -> None:
         self.held[digest] = self.loading.pop(digest)
+        self.outcomes["loaded"] += 1
+        self.load_seconds += seconds
         self._load_s += (seconds - self._load_s) / 4
 
-    def failed(self, digest: str) -> None:
+    def failed(self, digest: str, *, broken: bool = False) -> None:
         """End its waiting sequences too, or it is ordered again."""
+        self.outcomes["broken" if broken else "unavailable"] += 1
         self._empty.append(self.loading.pop(digest))
 
     def report(self) -> HeldAdapters | None:
