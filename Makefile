@@ -27,7 +27,7 @@ test-real: .venv/testing
 
 # With GPU_PYTHON=python3 it installs nothing, and uses the packages that this Python has.
 gpu-check: $(if $(GPU_PYTHON),,.venv/testing)
-	$(or $(GPU_PYTHON),$(BIN)/python) -P -m pytest -rs tests/gpu tests/kernels/test_family_kernels.py
+	$(or $(GPU_PYTHON),$(BIN)/python) -P -m pytest -rs tests/gpu tests/kernels/test_family_kernels.py tests/kernels/test_fp8_kv_kernels.py
 	$(or $(GPU_PYTHON),$(BIN)/python) -P -m batonkv.bench.gpu --json build/gpu-check.json
 
 lint: .venv/testing

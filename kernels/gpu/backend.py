@@ -1,4 +1,4 @@
-"""The Triton backend. Matrix products stay with PyTorch, which hands them to cuBLAS."""
+"""The Triton backend. The matrix products that cuBLAS can do stay with PyTorch."""
 
 from typing import Any, NamedTuple
 
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ...common.errors import StartupError
 from ..backend import UNSCALED, Activation, Batch, Experts, Forward, KvScales, SamplingBatch
+from ..quantized import Quantized, Weight
 from ..reference import PlainMatrix, ReferenceBackend
-from . import attention, rowwise, sampling
+from . import attention, dequantize, product, rowwise, sampling, scaled
 from .attention import Scoring
 from .experts import mix_experts
 from .graphs import BucketedSteps, CudaRecorder
@@ -23,6 +24,10 @@ class Chip(NamedTuple):
 H100 = Chip(132, 227 * 1024)
 
 
+class ScaledMatrix(PlainMatrix):
+    """One that torch multiplies in FP8."""
+
+
 class TritonBackend(ReferenceBackend):
     name = "triton"
     prefers_lone_tokens = True
@@ -30,6 +35,25 @@ class TritonBackend(ReferenceBackend):
     def __init__(self, device: torch.device, chip: Chip | None = None) -> None:
         super().__init__(device)
         self._chip = chip or _chip_of(device)
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> PlainMatrix:
+        if not isinstance(weight, Quantized):
+            return super().pack(weight, bias)
+        dense = Quantized.stack([weight]).to(self.device)  # the kernels take no strides
+        if fp8 := scaled.for_scaled_product(dense):
+            return ScaledMatrix(*super().pack(fp8, bias))
+        return super().pack(dense, bias)
+
+    def embed(self, table: PlainMatrix, token_ids: Tensor) -> Tensor:
+        if isinstance(table.weight, Quantized):
+            return dequantize.embed(table.weight, token_ids)
+        return super().embed(table, token_ids)
+
+    def linear(self, x: Tensor, matrix: PlainMatrix) -> Tensor:
+        if not isinstance(matrix.weight, Quantized):
+            return super().linear(x, matrix)
+        multiply = scaled.linear if isinstance(matrix, ScaledMatrix) else product.linear
+        return multiply(x.contiguous(), matrix.weight, matrix.bias)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
         return rowwise.rms_norm(x, weight, eps, add)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..backend import Experts
 from ..reference import PlainMatrix
 from . import rowwise
+from .product import Routes, through_experts
 
 
 def mix_experts(x: Tensor, scores: Tensor, experts: Experts[PlainMatrix]) -> Tensor:
@@ -33,9 +34,10 @@ def mix_experts(x: Tensor, scores: Tensor, experts: Experts[PlainMatrix]) -> Ten
         RENORMALIZE=experts.renormalize,
         num_warps=1,
     )
-    gates = _product(x, experts.gate_up.weight, counts, members, per_token, None)
+    routes = Routes(counts, members)
+    gates = through_experts(x, experts.gate_up, routes, per_token, None)
     gated = rowwise.gated_activation(gates, experts.activation)
-    outputs = _product(gated, experts.down.weight, counts, members, 1, shares)
+    outputs = through_experts(gated, experts.down, routes, 1, shares)
     return outputs.view(tokens, per_token, -1).sum(1)
 
 
@@ -71,88 +73,3 @@ def _route(
     # The order within a list varies from run to run, but no row's result depends on it.
     places = tl.atomic_add(counts + chosen, 1, mask=real, sem="relaxed")
     tl.store(members + chosen * tokens + places, pairs, mask=real)
-
-
-def _product(
-    x: Tensor,
-    weights: Tensor,
-    counts: Tensor,
-    members: Tensor,
-    pairs_per_row: int,
-    shares: Tensor | None,
-) -> Tensor:
-    """For each pair, its row of `x` times its expert's matrix, times its share if given."""
-    count, outputs, inputs = weights.shape
-    pairs = len(x) * pairs_per_row
-    # With few pairs an expert, time goes into reading weights; with many, into arithmetic.
-    rows, columns, warps = (16, 64, 4) if pairs <= 32 * count else (128, 128, 8)
-    tiles = min(pairs, count) + pairs // rows  # at most: each expert may leave one part empty
-    out = x.new_empty((pairs, outputs))
-    _grouped_product[(tiles, triton.cdiv(outputs, columns))](
-        out,
-        x,
-        weights,
-        counts,
-        members,
-        shares,
-        members.shape[1],
-        EXPERTS=count,
-        PADDED_EXPERTS=triton.next_power_of_2(count),
-        PAIRS_PER_ROW=pairs_per_row,
-        OUTPUTS=outputs,
-        INPUTS=inputs,
-        ROWS=rows,
-        COLUMNS=columns,
-        DEPTH=128 // x.element_size(),
-        num_warps=warps,
-        num_stages=3,
-    )
-    return out
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _grouped_product(
-    out,
-    x,
-    weights,
-    counts,
-    members,
-    shares,
-    tokens,
-    EXPERTS: tl.constexpr,
-    PADDED_EXPERTS: tl.constexpr,
-    PAIRS_PER_ROW: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-):
-    experts = tl.arange(0, PADDED_EXPERTS)
-    tiles = (tl.load(counts + experts, mask=experts < EXPERTS, other=0) + ROWS - 1) // ROWS
-    earlier = tl.cumsum(tiles, 0) <= tl.program_id(0)
-    expert = tl.sum(earlier.to(tl.int32))
-    if expert >= EXPERTS:
-        return
-    places = (tl.program_id(0) - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
-    real = places < tl.load(counts + expert)
-    pairs = tl.load(members + expert * tokens + places, mask=real, other=0).to(tl.int64)
-    columns, depth = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
-
-    # Rows and columns past the end read real ones, so that the loop needs no mask for them.
-    left = x + (pairs // PAIRS_PER_ROW)[:, None] * INPUTS + depth[None, :]
-    matrix = weights + expert.to(tl.int64) * OUTPUTS * INPUTS
-    right = matrix + (columns % OUTPUTS)[None, :] * INPUTS + depth[:, None]
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(0, INPUTS, DEPTH):
-        if INPUTS % DEPTH == 0:
-            a, b = tl.load(left + start), tl.load(right + start)
-        else:
-            inside = start + depth < INPUTS
-            a = tl.load(left + start, mask=inside[None, :], other=0.0)
-            b = tl.load(right + start, mask=inside[:, None], other=0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
-    if shares is not None:
-        total *= tl.load(shares + pairs)[:, None]
-    stored = real[:, None] & (columns < OUTPUTS)[None, :]
-    tl.store(out + pairs[:, None] * OUTPUTS + columns[None, :], total, mask=stored)

@@ -1,7 +1,8 @@
 """Compiles the kernels for a GPU that need not be there, and prints what each one uses, as JSON.
 
 It is a program because Triton decides once, on import, whether it compiles or interprets.
-Usage: compile_kernels.py CAPABILITY DTYPE:HEADS:KV_HEADS:DIM...
+Usage: compile_kernels.py CAPABILITY CASE...
+A case is DTYPE:HEADS:KV_HEADS:DIM, with `:fp8` after it for such KV; or DTYPE:FORM, for weights.
 """
 
 import json
@@ -9,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,9 +18,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from batonkv.kernels import gpu
-from batonkv.kernels.backend import Batch, Experts, SamplingBatch
+from batonkv.kernels.backend import FP8, Batch, Experts, SamplingBatch
+from batonkv.kernels.gpu import scaled
 from batonkv.kernels.gpu.backend import Chip
 from batonkv.kernels.gpu.flash import FlashAttention, FlashBackend
+
+sys.path.append(str(Path(__file__).parents[1]))
+from support.forms import FORMS
 
 CHIPS = {80: Chip(108, 163 * 1024), 89: Chip(58, 99 * 1024), 90: Chip(132, 227 * 1024)}
 LAYERS, BLOCK_SIZE, INNER, VOCAB = 32, 16, 14336, 128256
@@ -44,7 +50,9 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def launch_attention(backend, dtype, heads, kv_heads, dim, sequences, query, context, window=None):
+def launch_attention(
+    backend, dtype, kv_dtype, heads, kv_heads, dim, sequences, query, context, window=None
+):
     def ints(count):  # at an address whose alignment changes from step to step
         return torch.zeros(sequences + count, dtype=torch.int32)[sequences:]
 
@@ -52,7 +60,7 @@ def launch_attention(backend, dtype, heads, kv_heads, dim, sequences, query, con
     per_token = ints(tokens), ints(tokens), ints(tokens)
     per_sequence = ints(sequences + 1), ints(sequences), ints(sequences)
     batch = Batch(*per_token, *per_sequence, ints(context), query, context, context)
-    kv = torch.empty(2, kv_heads, LAYERS, 2, BLOCK_SIZE, dim, dtype=dtype)[:, :, query % LAYERS]
+    kv = torch.empty(2, kv_heads, LAYERS, 2, BLOCK_SIZE, dim, dtype=kv_dtype)[:, :, query % LAYERS]
     qkv = torch.empty(tokens, (heads + 2 * kv_heads) * dim, dtype=dtype)
     queries = backend.rotate_and_store(qkv, torch.empty(context, dim), kv, batch)
     backend.attention(queries, kv, batch, dim**-0.5, window)
@@ -83,6 +91,62 @@ def launch_others(backend, dtype, rows):
     backend.sample(torch.empty(rows, VOCAB), draws)
 
 
+def launch_quantized(backend, dtype, form, rows):
+    weight = form.random(256, 4096, dtype, torch.Generator())
+    matrix, x = (
+        backend.pack(weight, torch.empty(256, dtype=dtype)),
+        torch.empty(rows, 4096, dtype=dtype),
+    )
+    backend.embed(matrix, torch.empty(2 * rows, dtype=torch.int32)[rows:])
+    backend.linear(x, matrix)
+    if form.element == "fp8":
+        scaled.linear(x, weight, None)
+
+
+def launch_quantized_experts(backend, dtype, form, rows):
+    gate_up, down = (
+        backend.pack_experts([form.random(*shape, dtype, torch.Generator())] * 8)
+        for shape in [(512, 512), (512, 256)]
+    )
+    hidden, scores = (torch.empty(rows, width, dtype=dtype) for width in (512, 8))
+    backend.mix_experts(hidden, scores, Experts(gate_up, down, 2, True, "silu"))
+
+
+def launches_of(backend, case):
+    """Two functions: one launches every kernel of the case, and the other the same at new sizes."""
+    name, *rest = case.split(":")
+    dtype = getattr(torch, name)
+    if form := FORMS.get(rest[0]):
+        launch = launch_quantized_experts if rest[1:] == ["experts"] else launch_quantized
+
+        def with_rows(*counts):
+            for rows in counts:
+                launch(backend, dtype, form, rows)
+
+        return partial(with_rows, 3, 300), partial(with_rows, 1, 16, 100, 1024)
+
+    sizes = dtype, FP8 if rest[3:] else dtype, *map(int, rest[:3])
+
+    def first():
+        launch_attention(backend, *sizes, sequences=3, query=5, context=70)
+        launch_attention(backend, *sizes, sequences=3, query=50, context=70)
+        launch_others(backend, dtype, rows=3)
+
+    def later():
+        for sequences, query, context, window in [
+            (1, 1, 1, 1),
+            (1, 16, 16, None),
+            (1, 64, 64, 16),
+            (16, 1, 4096, 4096),
+            (16, 32, 512, None),
+            (256, 300, 131072, 1023),
+        ]:
+            launch_attention(backend, *sizes, sequences, query, context, window)
+            launch_others(backend, dtype, rows=min(sequences, 16))
+
+    return first, later
+
+
 def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -108,29 +172,17 @@ def kernels_in_source():
 
 def main(capability, shapes):
     compiled = compile_instead_of_launching(capability)
+    scaled._multiplies = lambda *form: False  # so that every matrix goes to Triton
+    scaled._scaled_product = lambda x, *rest: x
     flash = FlashAttention(lambda queries, *args, **kwargs: queries, None)
     backend = FlashBackend(torch.device("cpu"), CHIPS[capability], flash, 2**25)
     report = {"shared_limit": CHIPS[capability].shared_bytes, "recompiled": [], "kernels": []}
     for shape in shapes:
-        name, *sizes = shape.split(":")
-        dtype, sizes = getattr(torch, name), [int(size) for size in sizes]
-        known = len(compiled)
-        launch_attention(backend, dtype, *sizes, sequences=3, query=5, context=70)
-        launch_attention(backend, dtype, *sizes, sequences=3, query=50, context=70)
-        launch_others(backend, dtype, rows=3)
+        (first, later), known = launches_of(backend, shape), len(compiled)
+        first()
         report["kernels"] += [resources(k) | {"shape": shape} for k in [*compiled.values()][known:]]
-
         known = len(compiled)
-        for sequences, query, context, window in [
-            (1, 1, 1, 1),
-            (1, 16, 16, None),
-            (1, 64, 64, 16),
-            (16, 1, 4096, 4096),
-            (16, 32, 512, None),
-            (256, 300, 131072, 1023),
-        ]:
-            launch_attention(backend, dtype, *sizes, sequences, query, context, window)
-            launch_others(backend, dtype, rows=min(sequences, 16))
+        later()
         report["recompiled"] += [kernel.name for kernel in [*compiled.values()][known:]]
     print(json.dumps(report | {"defined": kernels_in_source()}))
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from support.forms import FORMS
+
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 # dtype:heads:KV heads:head size. Llama 3.1 8B's in both dtypes, then each other head size in one.
@@ -17,18 +19,21 @@ SHAPES = {
     80: [*LLAMA, "float16:32:8:64", "bfloat16:32:32:80", "float16:28:4:96", "bfloat16:16:8:256"],
     90: [*LLAMA, "bfloat16:9:3:64", "float16:32:32:80", "bfloat16:32:32:96", "float16:8:4:256"],
 }
+# Before Ada, a GPU has no FP8 instructions.
+EIGHT_BITS = ["bfloat16:32:8:128:fp8", "bfloat16:fp8 by blocks"]
 
 
-def compile_for(capability):
+def compile_for(capability, cases):
     program = Path(__file__).with_name("compile_kernels.py")
-    command = [sys.executable, program, str(capability), *SHAPES[capability]]
+    command = [sys.executable, program, str(capability), *cases]
     return json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
 
 
 @pytest.fixture(scope="module")
 def reports():
     with ThreadPoolExecutor() as threads:
-        return dict(zip(SHAPES, threads.map(compile_for, SHAPES), strict=True))
+        cases = [[*shapes, *EIGHT_BITS] for shapes in SHAPES.values()]
+        return dict(zip(SHAPES, threads.map(compile_for, SHAPES, cases), strict=True))
 
 
 @pytest.fixture(params=SHAPES)
@@ -45,10 +50,26 @@ def test_every_kernel_fits_in_registers_and_shared_memory(reports, capability):
 def test_attention_prefetches_its_keys_and_uses_the_tensor_cores(reports, capability):
     instruction = {"_decode": "mma", "_prefill": "wgmma" if capability == 90 else "mma"}
     kernels = [k for k in reports[capability]["kernels"] if k["kernel"] in instruction]
-    assert len(kernels) == 2 * (len(SHAPES[capability]) + 1)  # heads of 256 also with a soft cap
+    # Heads of 256 also with a soft cap, and Llama's also in FP8.
+    assert len(kernels) == 2 * (len(SHAPES[capability]) + 2)
     for kernel in kernels:
         assert kernel["prefetches"] and kernel["tensor_cores"] == instruction[kernel["kernel"]]
 
 
 def test_nothing_recompiles_as_batches_and_contexts_change(reports, capability):
     assert reports[capability]["recompiled"] == []
+
+
+@pytest.mark.real
+def test_every_form_of_weights_is_prefetched_and_multiplied_on_the_tensor_cores(capability):
+    experts = ["bfloat16:fp8 by blocks:experts", "bfloat16:mxfp4:experts", "float16:gptq:experts"]
+    dense = [f"{'float16' if form.zeros else 'bfloat16'}:{name}" for name, form in FORMS.items()]
+    report = compile_for(capability, [*dense, *experts])
+    kernels, limit = report["kernels"], report["shared_limit"]
+    assert [k for k in kernels if k["spilled_bytes"] or k["shared_bytes"] > limit] == []
+    assert report["recompiled"] == []
+    products = [kernel for kernel in kernels if kernel["kernel"] == "_product"]
+    assert len(products) == 2 * len(dense) + 4 * len(experts)
+    for kernel in products:
+        assert kernel["prefetches"]
+        assert kernel["tensor_cores"] == ("wgmma" if capability == 90 else "mma")

@@ -20,11 +20,14 @@ from batonkv.common.errors import StartupError
 from batonkv.engine import engine
 from batonkv.engine.execution import capture, runner
 from batonkv.engine.settings import EngineSettings
+from batonkv.kernels.backend import Experts
+from batonkv.kernels.choice import choose_backend
 from batonkv.layers.weights import RandomWeights
 from batonkv.protocol.generation import Sampling
 from batonkv.scheduling.step import PENDING, Chunk, Sampled, SampleRequest, Scoring, Step
 from support.devices import ON_GPU
 from support.families import save_family
+from support.forms import FORMS
 
 attention = pytest.importorskip("batonkv.kernels.gpu.attention", reason="Triton is for Linux only")
 pytestmark = pytest.mark.skipif(ON_GPU, reason="there is a real GPU to run these paths on")
@@ -192,6 +195,27 @@ def test_steps_are_queued_without_waiting_and_small_ones_are_replayed(family, gp
     for result in first.result(), second.result(), long.result():
         assert [each.sequence for each in result.sampled if isinstance(each, Sampled)] == [0, 1, 2]
         assert result.seconds == 0.002
+
+
+def test_fp8_kv_fits_twice_the_blocks_and_its_steps_are_replayed(tiny_model, gpu):
+    loaded = load(tiny_model, kv_cache_dtype="fp8", max_num_batched_tokens=4)
+    assert not loaded.fell_back and loaded.pool.numel() == pytest.approx((72 - 19 - 1) * GIB)
+    gpu.counts.clear()
+    loaded.runner.launch(Step([Chunk(0, 0, [5], [1], draw())], copies=[(0, 7)]))
+    assert gpu.counts["replays"] == gpu.counts["_copy_blocks"] == 1
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_quantised_matrices_can_be_captured(gpu, name):
+    ops, form = choose_backend("triton", DEVICE, 1), FORMS[name]
+    weight, down = (form.random(256, n, torch.bfloat16, torch.Generator()) for n in (256, 128))
+    matrix = ops.pack(weight, torch.ones(256).bfloat16())
+    experts = Experts(ops.pack_experts([weight] * 2), ops.pack_experts([down] * 2), 1, True, "silu")
+    with gpu.setting("capturing", True):
+        x = ops.linear(ops.embed(matrix, torch.zeros(3, dtype=torch.int32, device=DEVICE)), matrix)
+        assert ops.mix_experts(x, x[:, :2].contiguous(), experts).shape == (3, 256)
+    in_fp8 = int(form.element == "fp8")
+    assert (gpu.counts["_round_to_fp8"], gpu.counts["_product"]) == (in_fp8, 3 - in_fp8)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from batonkv.kernels.backend import FP8, KvScales
 from support.batches import scattered_kv
 from support.devices import DEVICE, ON_GPU, REFERENCE, assert_near, random_tensor
 
@@ -107,6 +108,16 @@ def test_what_does_not_suit_flash_attn_runs_on_triton(monkeypatch, lengths, opti
     install(monkeypatch, "flash_attn")
     assert_attention(flash.find_flash_attention(9), lengths, **options)
     assert calls == []
+
+
+def test_fp8_kv_is_widened_and_scaled_as_it_is_gathered(monkeypatch):
+    install(monkeypatch, "flash_attn")
+    backend = flash.FlashBackend(DEVICE, flash=flash.find_flash_attention(9), scratch_bytes=2**20)
+    batch, kv = scattered_kv(REFERENCE, LENGTHS, 16, 1, 64, torch.float32)
+    queries = 2 * random_tensor(len(batch.slots), 2 * 64, dtype=torch.float16)
+    arguments = queries, kv.to(FP8), batch, 0.1, None, None, KvScales(0.7, 1.3)
+    assert_near(backend.attention(*arguments), REFERENCE.attention(*arguments))
+    assert calls
 
 
 def test_the_best_version_for_the_gpu_is_chosen(monkeypatch):

@@ -10,9 +10,11 @@ from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.checkpoint.config import ExpertsConfig
 from batonkv.kernels import choice
 from batonkv.kernels.cpu.library import runnable_libraries
+from batonkv.kernels.quantized import Quantized
 from batonkv.kernels.reference import ReferenceBackend
 from batonkv.kernels.selfcheck import KernelUses, MismatchError, check_kernels
 from support.devices import DEVICE, ON_GPU
+from support.forms import FORMS
 
 CPU = torch.device("cpu")
 RIGHT = ReferenceBackend(CPU)
@@ -81,6 +83,40 @@ def test_a_wrong_kernel_is_named_even_in_the_coarsest_dtype(uses, kernel, fault,
     setattr(broken, kernel, fault)
     with pytest.raises(MismatchError, match=message):
         check_kernels(broken, uses, torch.bfloat16, 16)
+
+
+def without(field):
+    def pack(weight, bias=None):
+        is_quantised = isinstance(weight, Quantized)
+        return RIGHT.pack(replace(weight, **{field: None}) if is_quantised else weight, bias)
+
+    return pack
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fault", "message"),
+    [
+        ("pack", without("zeros"), "linear on int8 in groups of 64"),
+        ("pack", without("order"), "linear on int8 in groups of 64"),
+        ("pack", without("row_scales"), "linear on fp4 in groups of 16"),
+        ("attention", lambda *arguments: RIGHT.attention(*arguments[:6]), "attention in prefill"),
+    ],
+)
+def test_a_fault_in_eight_bits_is_found_only_for_a_model_that_has_them(
+    uses, kernel, fault, message
+):
+    broken = ReferenceBackend(CPU)
+    setattr(broken, kernel, fault)
+    check_kernels(broken, uses, torch.bfloat16, 16)
+    narrow = replace(uses, forms=(FORMS["gptq"], FORMS["nvfp4"]), fp8_kv=True)
+    with pytest.raises(MismatchError, match=message):
+        check_kernels(broken, narrow, torch.bfloat16, 16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_this_devices_kernels_pass_with_every_form_and_fp8_kv(uses, dtype):
+    narrow = replace(uses, forms=tuple(FORMS.values()), fp8_kv=True)
+    check_kernels(choice.choose_backend("auto", DEVICE, 1), narrow, dtype, 16)
 
 
 @pytest.mark.parametrize("block_size", [1, 16, 256])
