@@ -1,5 +1,6 @@
 """HTTP from one of our processes to another."""
 
+import ssl
 from typing import Any
 
 import httpx
@@ -9,6 +10,8 @@ def peer_client(
     timeout_s: float, *, base_url: str = "", headers: dict[str, str] | None = None, **options: Any
 ) -> httpx.AsyncClient:
     """`options` are the transport's."""
+    # Peers speak plain HTTP, and the public authorities take 50 ms to load: trust none.
+    options.setdefault("verify", ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
     # A proxy that is set for the model's download must not see traffic between our processes.
     transport = PeerTransport(trust_env=False, **options)
     return httpx.AsyncClient(
