@@ -64,6 +64,7 @@ def assert_all_greedy(server, prompts):
     return replies
 
 
+@pytest.mark.real
 def test_on_one_node_cold_and_then_warm(prompts):
     with serve(REAL_MODEL) as server:
         assert_all_greedy(server, prompts)
@@ -71,7 +72,7 @@ def test_on_one_node_cold_and_then_warm(prompts):
     assert list(map(cached_tokens, warm)) == [(len(p) - 1) // 16 * 16 for p in prompts]
 
 
-@pytest.mark.parametrize("transport", ["tcp", "nixl"])
+@pytest.mark.parametrize("transport", ["tcp", pytest.param("nixl", marks=pytest.mark.real)])
 def test_through_a_prefill_node_in_small_chunks(prompts, transport):
     if transport == "nixl" and not importlib.util.find_spec("nixl"):
         unavailable("NIXL is not installed")
@@ -83,6 +84,7 @@ def test_through_a_prefill_node_in_small_chunks(prompts, transport):
         assert decode.metric("batonkv_kv_transfer_bytes_total", transport=transport) > 0
 
 
+@pytest.mark.real
 def test_under_preemption(prompts):
     """The router holds back what would not fit, so only a lesser request is preempted."""
     with serve(REAL_MODEL, "--num-blocks=20") as server:
@@ -94,6 +96,7 @@ def test_under_preemption(prompts):
         assert server.nodes()[0].metric("vllm:num_preemptions_total") > 0
 
 
+@pytest.mark.real
 def test_16_bit_logprobs_stay_close_to_float32s(prompts):
     """The tolerance that the documents state."""
     with serve(REAL_MODEL, "--dtype=auto") as server:
