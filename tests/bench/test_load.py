@@ -10,7 +10,7 @@ from batonkv.bench.latency import Spread
 from batonkv.bench.load.workloads import Shape, poisson_starts_s
 from batonkv.cli.main import app
 from batonkv.common.errors import StartupError
-from support.fleet import free_port, serve
+from support.fleet import fleet, free_port
 
 
 def bench(url, flags):
@@ -22,7 +22,7 @@ def bench(url, flags):
 
 @pytest.fixture(scope="module")
 def url(tiny_model):
-    with serve(tiny_model, "--threads", 1) as server:
+    with fleet(tiny_model, ["node"]) as (server, _):
         yield server.url
 
 

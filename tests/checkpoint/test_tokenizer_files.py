@@ -8,7 +8,7 @@ import sentencepiece
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from support.fleet import serve
+from support.fleet import fleet
 from support.models import TINY_VOCAB
 
 TEXT = "the cat sat on 12 mats, and the dog on 345"
@@ -37,7 +37,7 @@ def test_a_tokenizer_that_transformers_can_build_is_served(tiny_model, tmp_path,
     folder = tmp_path / "model"
     shutil.copytree(tiny_model, folder, ignore=shutil.ignore_patterns("tokenizer*"))
     (folder / "tokenizer_config.json").write_text(json.dumps(save(tiny_model, folder)))
-    with serve(folder) as server:
+    with fleet(folder, ["node"]) as (server, _):
         tokens = server.post("/tokenize", prompt=TEXT).json()["tokens"]
         assert tokens == AutoTokenizer.from_pretrained(folder).encode(TEXT)
         assert server.post("/detokenize", tokens=tokens).json()["prompt"].endswith(TEXT)

@@ -10,6 +10,11 @@ from support.models import assert_greedy, ids
 PATIENT = "--node-timeout=60"
 
 
+def disk_in(folder):
+    """The default size would be millions of these tiny blocks."""
+    return f"--disk-cache-dir={folder}", "--disk-cache-gib=0.1"
+
+
 def reused(front, model, prompt):
     reply = front.complete(prompt, 4)
     assert_greedy(model, prompt, token_ids(reply))
@@ -22,7 +27,7 @@ def errors(node, operation):
 
 @pytest.mark.parametrize("more", [("-tp", 2), ("--host-cache-gib", 0.0001)])
 def test_a_restart_is_warm_and_damage_is_a_miss_that_heals(tiny_model, tmp_path, more):
-    flags = "decode", "--num-blocks", 12, f"--disk-cache-dir={tmp_path}", *more
+    flags = "decode", "--num-blocks", 12, *disk_in(tmp_path), *more
     first, second, third = (ids(170, seed=seed) for seed in range(3))
     with fleet(tiny_model, flags, router_flags=[PATIENT]) as (front, node):
         assert reused(front, tiny_model, first) == 0
@@ -44,7 +49,7 @@ def test_a_restart_is_warm_and_damage_is_a_miss_that_heals(tiny_model, tmp_path,
 
 
 def test_a_peer_fetches_from_the_disk_of_a_node_that_was_killed(tiny_model, tmp_path):
-    disk, prompt = ("prefill", f"--disk-cache-dir={tmp_path}"), ids(1500, seed=4)
+    disk, prompt = ("prefill", *disk_in(tmp_path)), ids(1500, seed=4)
     with fleet(tiny_model, disk) as (front, _):
         reused(front, tiny_model, prompt)
         eventually(lambda: (tmp_path / "0/v1-rank0.index").stat().st_size == 93 * 2 * 64)
@@ -56,7 +61,7 @@ def test_a_peer_fetches_from_the_disk_of_a_node_that_was_killed(tiny_model, tmp_
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="it needs Linux's prlimit")
 def test_a_disk_that_takes_no_more_fails_no_request(tiny_model, tmp_path):
-    flags = "decode", "--num-blocks", 12, f"--disk-cache-dir={tmp_path}"
+    flags = "decode", "--num-blocks", 12, *disk_in(tmp_path)
     with fleet(tiny_model, flags, router_flags=[PATIENT]) as (front, node):
         resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))
         kept, lost = ids(170, seed=5), ids(170, seed=6)

@@ -6,15 +6,22 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from support.fleet import Process, fleet, token_ids
+from support.fleet import Process, node, token_ids, wait_linked
 from support.models import assert_greedy, ids, reference_logprobs, reference_model, save_tiny_model
 
 
 def test_grammars_beams_and_a_failover_between_nodes_of_two_sizes(tmp_path):
     model, prompt = save_tiny_model(tmp_path, "olmo2"), ids(40)
-    roles = ["prefill", "--tensor-parallel-size=2"], ["decode"]
-    with fleet(model, *roles, router_flags=["--disaggregate=always"]) as (front, prefill, decode):
-        assert {node["tier"] for node in front.cluster()["nodes"]} == {"general"}
+    with (
+        node("prefill", model, "--tensor-parallel-size=2") as prefill,
+        node("decode", model) as decode,
+        # Not a fork, whose parent would have kept torch out for it.
+        Process(
+            "router", model, "--node", prefill.url, "--node", decode.url, "--disaggregate=always"
+        ) as front,
+    ):
+        wait_linked(front, 2)
+        assert {each["tier"] for each in front.cluster()["nodes"]} == {"general"}
         assert decode.metric("batonkv_node_info", tier="general") == 1
         assert "libtorch" not in Path(f"/proc/{front.process.pid}/maps").read_text()
 

@@ -9,7 +9,7 @@ import pytest
 
 from batonkv.cluster.redis_index import set_name
 from batonkv.protocol.cluster import Fingerprint
-from support.fleet import cached_tokens, eventually, node, router, serve, token_ids, wait_linked
+from support.fleet import cached_tokens, eventually, fleet, node, router, token_ids, wait_linked
 from support.models import assert_greedy, ids
 from support.redis import PASSWORD, RedisServer
 
@@ -161,9 +161,8 @@ def test_no_log_shows_the_password(shared):
 
 
 def test_an_evicted_prefix_returns_from_the_host_tier(tiny_model):
-    flags = "--num-blocks=32", "--host-cache-gib=0.01", "--prefill=1", "--disaggregate=always"
-    with serve(tiny_model, *flags) as server:
-        nodes = server.nodes()
+    roles = [(role, "--num-blocks=32", "--host-cache-gib=0.01") for role in ("prefill", "decode")]
+    with fleet(tiny_model, *roles, router_flags=["--disaggregate=always"]) as (server, *nodes):
         for prompt in (evicted := cold(404)), cold(500):
             server.complete(prompt)
             saved = 25 if prompt is evicted else 25 + 31

@@ -126,7 +126,10 @@ class ScriptedApi:
         while not server.started and thread.is_alive():
             time.sleep(0.005)
         try:
-            with httpx.Client(base_url=self.url, trust_env=False, timeout=30) as self.http:
+            # Plain HTTP, and loading the public authorities would take longer than most tests.
+            with httpx.Client(
+                base_url=self.url, trust_env=False, timeout=30, verify=False
+            ) as self.http:
                 yield self
         finally:
             server.should_exit = True
