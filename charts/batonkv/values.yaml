@@ -20,12 +20,22 @@ model:
   trustRemoteCode: false
   # Values in place of those in config.json.
   overrides: {}
+  # Take no images, and load no vision tower.
+  textOnly: false
   # How long a pod may take to download, load and warm up before it is restarted.
   startupSeconds: 3600
   # For a gated model.
   token:
     existingSecret: ""
     key: token
+
+# Images in requests, for a model that takes them.
+media:
+  # Hosts that routers may fetch an image's URL from. Without any, only data URLs work.
+  allowedDomains: []
+  # Images in one prompt, and pixels in one image. 0: 64, and 50 million.
+  maxImages: 0
+  maxPixels: 0
 
 # The volume at /models. With neither `create` nor `existingClaim`, each pod downloads its own copy.
 modelCache:

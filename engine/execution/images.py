@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,7 +61,7 @@ class Vision:
             first += len(chunk.tokens)
         positions = None
         if any(image.grid for chunk in step.chunks for image in chunk.images):
-            positions = self._indices(np.concatenate(list(map(_positions, step.chunks)), axis=1))
+            positions = self._indices([each for c in step.chunks for each in _positions(c)]).T
         features = self._on_every_rank(pieces, len(rows)) if rows else None
         everywhere = self._lineage.both_ways == "everywhere"
         return ImageRows(self._indices(rows), features, positions, both_ways, everywhere)
@@ -118,17 +117,17 @@ def _overlaps(chunk: Chunk) -> Iterator[tuple[Image, int, int, int]]:
             before += last - first
 
 
-def _positions(chunk: Chunk) -> np.ndarray:
-    """[time, row, column; token]. Text goes on from the farthest corner of the image before it."""
-    places = np.arange(chunk.start, chunk.end)
-    positions, saved = np.tile(places, (3, 1)), 0
+def _positions(chunk: Chunk) -> Iterator[tuple[int, int, int]]:
+    """Time, row and column. Text goes on from the farthest corner of the image before it."""
+    at, saved = chunk.start, 0
     for image in chunk.images:
         assert image.grid
-        corner, skipped = image.start - saved, image.num_rows - max(image.grid)
-        if image.end > chunk.start:
-            inside = (image.start <= places) & (places < image.end)
-            rows, columns = np.divmod(places[inside] - image.start, image.grid[1])
-            positions[:, inside] = corner + np.stack([0 * rows, rows, columns])
-        positions[:, places >= image.end] -= skipped
-        saved += skipped
-    return positions
+        if image.end > at:
+            yield from ((place - saved,) * 3 for place in range(at, min(image.start, chunk.end)))
+            corner = image.start - saved
+            for place in range(max(at, image.start), min(image.end, chunk.end)):
+                row, column = divmod(place - image.start, image.grid[1])
+                yield corner, corner + row, corner + column
+            at = image.end
+        saved += image.num_rows - max(image.grid)
+    yield from ((place - saved,) * 3 for place in range(at, chunk.end))

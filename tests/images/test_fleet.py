@@ -9,10 +9,12 @@ import torch
 from PIL import Image, ImageDraw
 
 from batonkv.checkpoint.files import find_model
+from support.families import edited_copy
 from support.fleet import (
     GREEDY,
     MODEL_NAME,
     cached_tokens,
+    eventually,
     fleet,
     node,
     router,
@@ -39,7 +41,7 @@ def reference(model):
 
 @pytest.fixture(scope="module")
 def servers(model):
-    roles = ["prefill", "--tensor-parallel-size=2"], ["decode", "--host-cache-gib=0.01"]
+    roles = ["prefill"], ["decode", "--host-cache-gib=0.01"]
     with fleet(model, *roles, router_flags=[*ROUTER, "--max-image-pixels=10000"]) as processes:
         yield processes
 
@@ -187,6 +189,31 @@ def test_a_stream_outlives_its_node_and_the_next_gets_the_file(servers, model, r
             assert stream.decode_node == dying.url and len(stream.read().tokens[0]) == 300
         assert towers(left) == [before + 1]
     reference.assert_greedy([turn], replies[0].json()["prompt_token_ids"], stream.tokens[0])
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_the_first_ranks_tower_serves_all_ranks(tmp_path, name):
+    reference = Reference(save_vision_model(tmp_path, name), name)
+    with fleet(tmp_path, ["decode", "--tensor-parallel-size=2"]) as (front, decode):
+        chat(front, reference, asked("Past the reach of a window:", noise(0), noise(1), "Well?"))
+        assert towers(decode) == [2]
+
+
+@pytest.mark.real
+def test_a_tower_that_disagrees_with_the_router_fails_only_that_request(model, tmp_path):
+    sizes = {"size": {"shortest_edge": 64, "longest_edge": 400}}
+    other = edited_copy(model, tmp_path / "other", file="preprocessor_config.json", **sizes)
+    with (
+        node("prefill", model) as prefill,
+        node("decode", model) as decode,
+        router(other, [prefill, decode], *ROUTER) as front,
+    ):
+        wait_linked(front, 2)
+        refusal = post_chat(front, asked(noise(0)))
+        assert refusal.status_code == 400 and "the tower gives 15 rows for its" in refusal.text
+        assert post_chat(front, asked(noise(0, (16, 16)))).status_code == 200
+        eventually(lambda: prefill.active_blocks() == decode.active_blocks() == 0)
 
 
 @pytest.mark.real

@@ -163,11 +163,20 @@ def test_values_reach_the_pods_and_a_role_overrides_what_nodes_share():
 def test_routers_and_nodes_open_the_model_alike():
     overrides = {"max_position_embeddings": 1048576, "note": "$(HOME): 'a'", "rope": {"f": 2.5}}
     model = {"name": "a/b", "tokenizer": "c/d", "tokenizerRevision": "7", "impl": "transformers"}
-    objects = render({"model": model | {"trustRemoteCode": True, "overrides": overrides}})
+    objects = render(
+        {"model": model | {"trustRemoteCode": True, "overrides": overrides, "textOnly": True}}
+    )
     expected = {"tokenizer": "c/d", "tokenizer_revision": "7", "model_impl": "transformers"}
-    expected |= {"trust_remote_code": True, "hf_overrides": overrides}
+    expected |= {"trust_remote_code": True, "hf_overrides": overrides, "language_model_only": True}
     for component in ("router", "prefill", "decode"):
         assert flags_of(pod_of(objects, component)).items() >= expected.items()
+
+
+def test_routers_get_the_limits_on_images():
+    media = {"allowedDomains": ["a.example", "::1"], "maxImages": 4, "maxPixels": 20_000_000}
+    flags = flags_of(pod_of(render(BASIC | {"media": media}), "router"))
+    assert list(flags["allowed_media_domains"]) == media["allowedDomains"]
+    assert (flags["max_images"], flags["max_image_pixels"]) == (4, 20_000_000)
 
 
 def test_gpus_follow_the_tensor_parallel_size_and_rdma_is_for_nodes_alone():

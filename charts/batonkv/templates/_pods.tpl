@@ -60,6 +60,9 @@ topologySpreadConstraints:
 {{- if $values.model.trustRemoteCode }}
 - --trust-remote-code
 {{- end }}
+{{- if $values.model.textOnly }}
+- --language-model-only
+{{- end }}
 {{- with $values.model.overrides }}
 - {{ include "batonkv.literal" (print "--hf-overrides=" (toJson .)) }}
 {{- end }}

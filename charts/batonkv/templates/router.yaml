@@ -63,6 +63,15 @@ spec:
             {{- with .Values.monitoring.tracesEndpoint }}
             - {{ include "batonkv.literal" (print "--otlp-traces-endpoint=" .) }}
             {{- end }}
+            {{- range (.Values.media).allowedDomains }}
+            - {{ print "--allowed-media-domains=" . | quote }}
+            {{- end }}
+            {{- with (.Values.media).maxImages }}
+            - --max-images={{ int . }}
+            {{- end }}
+            {{- with (.Values.media).maxPixels }}
+            - --max-image-pixels={{ int . }}
+            {{- end }}
             {{- with $own.queueSeconds }}
             - --queue-timeout={{ . }}
             {{- end }}
