@@ -14,6 +14,7 @@ class Holding:
     _: KW_ONLY
     images: tuple[Image, ...] = ()
     cached_elsewhere: bool = False  # so its blocks go first in the eviction order when it is done
+    expected_reuse: int = 0  # tokens that it will probably not have to compute
 
     blocks: list[int] = field(default_factory=list)  # replaced, never changed: steps share it
     planned: int = 0  # tokens with KV once the steps in flight are done

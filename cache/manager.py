@@ -1,10 +1,13 @@
 """Each sequence's blocks: taking them from the pool, sharing, naming and returning them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .group import Copy, Places
 from .holding import Holding
 from .pool import BlockPool
+from .tails import Tails
 
 Origin = Literal["computed", "local", "fetched"]
 
@@ -18,9 +21,11 @@ class TokenCounts:
 
 
 class CacheManager:
+    """For one cache group, in which a page is a block. `GroupedManager` adds the others."""
+
     def __init__(self, num_blocks: int, block_size: int, reuses_prefixes: bool = True) -> None:
         self.pool = BlockPool(num_blocks)
-        self.counts = TokenCounts()
+        self.counts, self.tails = TokenCounts(), Tails((), block_size)
         self._block_size, self._reuses_prefixes = block_size, reuses_prefixes
 
     def _blocks_for(self, tokens: int) -> int:
@@ -31,6 +36,10 @@ class CacheManager:
             return []
         hashes = sequence.hashes(self._block_size)
         return self.pool.find_prefix(hashes[: sequence.reusable // self._block_size])
+
+    def awaited_depths(self, sequence: Holding, prefix: list[int]) -> Iterable[int]:
+        """The blocks that would lengthen `prefix`, if another sequence computed them first."""
+        return (len(prefix),)
 
     def shortfall(self, sequence: Holding, prefix: list[int]) -> int:
         """How many more blocks the pool needs before `assign` can succeed."""
@@ -45,31 +54,69 @@ class CacheManager:
         sequence.named_blocks = len(prefix)
         self.fill(sequence, len(prefix) * self._block_size, "local")
 
-    def share(self, parent: Holding, child: Holding, tokens: int) -> None:
+    def share(self, parent: Holding, child: Holding, tokens: int) -> bool:
         """Let `child` read the KV of `parent`'s first `tokens`. Whoever writes next, copies."""
+        if parent.computed < tokens:
+            return False
         child.blocks = parent.blocks[: self._blocks_for(tokens)]
         self.pool.retain(child.blocks)
         parent.forked = child.forked = True
         child.planned = child.computed = tokens
         child.named_blocks = min(parent.named_blocks, tokens // self._block_size)
+        return True
 
-    def blocks_to_write(self, sequence: Holding, end: int) -> int:
-        """How many blocks `make_writable` would take."""
-        needed = int(self._must_copy(sequence))
-        if end > len(sequence.blocks) * self._block_size:
-            needed += self._blocks_for(end) - len(sequence.blocks)
-        return needed
+    def fit(self, sequence: Holding, count: int) -> int:
+        """How many of its next `count` tokens may be one chunk."""
+        return count
 
-    def make_writable(self, sequence: Holding, end: int) -> tuple[int, int] | None:
-        """Own the blocks up to `end`. The caller makes a returned copy, and frees its source."""
-        copy = None
+    def must_grow(self, sequence: Holding, end: int) -> bool:
+        """Whether it lacks anything to compute up to `end`."""
+        return end > len(sequence.blocks) * self._block_size or self._must_copy(sequence)
+
+    def can_write(self, sequence: Holding, end: int) -> bool:
+        """Whether there is room for what it lacks."""
+        return self._pages_to_write(sequence, end) <= self.pool.num_available
+
+    def _pages_to_write(self, sequence: Holding, end: int) -> int:
+        return max(self._blocks_for(end) - len(sequence.blocks), 0) + self._must_copy(sequence)
+
+    def make_writable(self, sequence: Holding, end: int) -> list[Copy]:
+        """Own the blocks up to `end`. The caller makes the copies, and frees their sources."""
+        copies = []
         if self._must_copy(sequence):
-            index = sequence.planned // self._block_size
-            copy = sequence.blocks[index], self.pool.allocate(1)[0]
-            sequence.blocks = [*sequence.blocks[:index], copy[1], *sequence.blocks[index + 1 :]]
-        missing = self._blocks_for(end) - len(sequence.blocks)
-        sequence.blocks = sequence.blocks + self.pool.allocate(missing)
-        return copy
+            index, (own,) = sequence.planned // self._block_size, self.pool.allocate(1)
+            copies.append((sequence.blocks[index], own))
+            sequence.blocks = [*sequence.blocks[:index], own, *sequence.blocks[index + 1 :]]
+        if (missing := self._blocks_for(end) - len(sequence.blocks)) > 0:
+            sequence.blocks = sequence.blocks + self.pool.allocate(missing)
+        return copies
+
+    def place(self, sequence: Holding, end: int) -> Places | None:
+        """For the chunk that is being planned, which ends at `end`."""
+        return None
+
+    def add_drafts(self, sequence: Holding, most: int, places: Places | None) -> int:
+        """Make room for guesses after its planned chunk, if there is any to spare. How many."""
+        if most <= 0 or not self.can_write(sequence, sequence.planned + most):
+            return 0
+        self.make_writable(sequence, sequence.planned + most)
+        return most
+
+    def drop_drafts(self, sequence: Holding) -> None:
+        kept = self._blocks_for(len(sequence.tokens))
+        self.pool.release(sequence.blocks[kept:])
+        sequence.blocks = sequence.blocks[:kept]
+
+    def tail(self, sequence: Holding) -> list[int]:
+        """The pages that a receiver needs beside its computed blocks. Empty if any is missing."""
+        return []
+
+    def landing(self, sequence: Holding, tokens: int) -> list[int]:
+        """Pages for what it lacks of the tail at `tokens`. Once they are written, `fill` it."""
+        return []
+
+    def pages_held(self, sequence: Holding) -> int:
+        return len(sequence.blocks)
 
     def _must_copy(self, sequence: Holding) -> bool:
         if not sequence.forked:  # asking the pool would miss the processor's cache several times

@@ -17,6 +17,8 @@ class BlockPool:
         self.num_blocks = num_blocks
         self.evictions = 0
         self.watchers: list[Watcher] = []
+        # The names of the pages that are of no use without a block.
+        self.companions: Callable[[BlockHash], Iterable[BlockHash]] = lambda name: ()
         self._references = [0] * num_blocks
         self._empty = list(reversed(range(num_blocks)))  # a stack, so that little memory is touched
         self._cached: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
@@ -76,7 +78,18 @@ class BlockPool:
                 break
             tail.append(block)
         for block in reversed(tail):
-            self._cached.move_to_end(block, last=False)
+            self.demote([block, *self.find_all(self.companions(self._names[block][0]))])
+
+    def demote(self, blocks: Iterable[int]) -> None:
+        """Put those that are cached first in the eviction order."""
+        for block in blocks:
+            if block in self._cached:
+                self._cached.move_to_end(block, last=False)
+
+    def touch(self, blocks: Sequence[int]) -> None:
+        """As if they had just been used."""
+        self.retain(blocks)
+        self.release(blocks)
 
     def next_evictions(self, count: int) -> Iterator[int]:
         """The cached blocks that allocating `count` would evict."""
@@ -93,6 +106,12 @@ class BlockPool:
 
     def find(self, name: BlockHash) -> int | None:
         return self._blocks.get(name)
+
+    def holds(self, name: BlockHash) -> bool:
+        return name in self._blocks
+
+    def find_all(self, names: Iterable[BlockHash]) -> list[int]:
+        return [self._blocks[name] for name in names if name in self._blocks]
 
     def find_prefix(self, names: Iterable[BlockHash]) -> list[int]:
         """The blocks with these names, up to the first that is missing."""

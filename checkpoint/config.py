@@ -6,6 +6,7 @@ import msgspec
 
 from ..common.errors import StartupError
 from .families import model_fields, only_llama
+from .layer_caches import Attended, LayerCache
 from .rope import Positive, Rope, Size
 
 DType = Literal["float32", "bfloat16", "float16"]
@@ -51,9 +52,13 @@ class ModelShape(msgspec.Struct, frozen=True):
                 f"{kv_heads} KV heads evenly; these can: {', '.join(map(str, fitting))}"
             )
 
+    def layer_caches(self) -> tuple[LayerCache, ...]:
+        return (Attended(self.num_key_value_heads, self.head_dim),) * self.num_hidden_layers
+
     def kv_bytes_per_token(self, dtype: KvDType) -> int:
-        values = 2 * self.num_hidden_layers * self.num_key_value_heads * self.head_dim
-        return values * DTYPE_BYTES[dtype]
+        """Until a window passes it."""
+        layers = (layer for layer in self.layer_caches() if isinstance(layer, Attended))
+        return sum(layer.heads * layer.head_values for layer in layers) * DTYPE_BYTES[dtype]
 
 
 class ModelConfig(ModelShape, frozen=True):
@@ -87,6 +92,10 @@ class ModelConfig(ModelShape, frozen=True):
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if self.head_dim % 2:
             raise ValueError("head_dim must be even")
+
+    def layer_caches(self) -> tuple[LayerCache, ...]:
+        windows = self.windows or (None,) * self.num_hidden_layers
+        return tuple(Attended(self.num_key_value_heads, self.head_dim, each) for each in windows)
 
     def matrix_parameters(self, *, active: bool = False) -> int:
         """All but norms and biases. With `active`, only the experts that one token uses."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoint.adapter import Adapter
+from ..checkpoint.cache_layout import cache_layout
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import ModelShape
 from ..checkpoint.files import weight_files
@@ -25,7 +26,9 @@ from ..models.model import Model, Tier
 from ..models.registry import blueprint_of
 from ..protocol.cluster import Fingerprint
 from ..protocol.generation import Sampling
+from ..protocol.groups import pages_a_block, pages_a_snapshot, pages_to_run
 from ..scheduling.settings import SchedulerSettings
+from ..scheduling.sizing import with_state_slots, within
 from ..scheduling.step import Chunk, SampleRequest, Step
 from .execution.gpu import choose_device, measure_memory, room_for
 from .execution.images import Vision, load_vision
@@ -57,6 +60,7 @@ class Engine:
     tier: Tier = "tuned"
     lora: Adapters | None = None
     vision: Vision | None = None
+    lanes: int = 1  # into which ranks can split a page
 
 
 def load_engine(
@@ -94,8 +98,9 @@ def load_engine(
         )
         model, vision = blueprint.build(target), load_vision(checkpoint, target, dummy)
 
-    token_bytes = own_shape.kv_bytes_per_token("fp8" if fp8_kv else dtype)
-    block_bytes = token_bytes * settings.block_size
+    value_bytes, whole_windows = model.kv_dtype.itemsize, settings.keep_whole_windows
+    layout = cache_layout(model.shape, settings.block_size, value_bytes, shard.size, whole_windows)
+    model.layout, page_bytes = None if layout.is_plain else layout, layout.page_bytes(shard.size)
     limits = SchedulerSettings(
         num_blocks=settings.num_blocks or 0,
         block_size=settings.block_size,
@@ -111,30 +116,35 @@ def load_engine(
         cheap_step_tokens=_CPU_CHEAP_STEP_TOKENS
         if device.type == "cpu"
         else _GPU_CHEAP_STEP_TOKENS,
+        groups=layout.groups,
     )
+    limits = with_state_slots(limits)
     lora = None
     if adapters or limits.adapter_slots:
         with room_for("the adapters", device):
             lora = Adapters(model, adapters.values(), limits, settings.max_lora_rank)
     if not limits.num_blocks:
-        blocks = _blocks_that_fit(model, limits, block_bytes, settings, gpu_fraction, lora, vision)
-        limits = replace(limits, num_blocks=shard.smallest(blocks))
-    pool_gib = limits.num_blocks * block_bytes / 2**30
+        pages = _pages_that_fit(model, limits, page_bytes, settings, gpu_fraction, lora, vision)
+        limits = _within(limits, shard.smallest(pages), page_bytes)
+    pool_gib = limits.arena_pages * page_bytes / 2**30
     with room_for(f"{limits.num_blocks} KV blocks ({pool_gib:.1f} GiB) and a step", device):
-        shape = model.kv_shape(limits.num_blocks, limits.block_size)
-        pool = allocate_pool(shape, model.kv_dtype, device)
+        shape = model.kv_shape(limits.arena_pages, limits.block_size)
+        flags = "--num-blocks" + " with --max-num-seqs" * bool(limits.state_slots)
+        pool = allocate_pool(shape, model.kv_dtype, device, flags)
         runner = Runner(model, pool, limits, not settings.enforce_eager, grammars, lora, vision)
         warm_rates = _warm_up(
             runner, limits, _CPU_WARM_UP_TOKENS if pool.is_cpu else _GPU_WARM_UP_TOKENS
         )
+    token_bytes = page_bytes * pages_a_block(limits.groups) // limits.block_size
+    longest_pages = pages_to_run(limits.groups, limits.blocks_for(max_model_len))
     log.info(
         "loaded in %.1f s: %s tier, %s on %s kernels, %d threads; %d KV bytes a token, "
         "%d blocks (%.2f GiB), room for %.1f requests of %d tokens",
         *(time.monotonic() - started, blueprint.tier, dtype, backend.name, threads, token_bytes),
         *(limits.num_blocks, pool_gib),
-        *(limits.num_blocks * limits.block_size / max_model_len, max_model_len),
+        *(limits.num_pages / longest_pages, max_model_len),
     )
-    kv_layout = backend.kv_layout + blueprint.kv_note + kv.note
+    kv_layout = backend.kv_layout + blueprint.kv_note + kv.note + layout.note
     identity = fingerprint(
         checkpoint, model.weights_digest, dtype, limits.block_size, kv_layout, target.rounding
     )
@@ -142,7 +152,7 @@ def load_engine(
         model.shape,
         runner,
         grammars,
-        pool,
+        pool[: limits.num_pages],
         limits,
         identity,
         backend.name,
@@ -153,7 +163,19 @@ def load_engine(
         tier=blueprint.tier,
         lora=lora,
         vision=vision,
+        lanes=layout.lanes,
     )
+
+
+def _within(wanted: SchedulerSettings, pages: int, page_bytes: int) -> SchedulerSettings:
+    limits = within(wanted, pages)
+    state_mib = pages_a_snapshot(limits.groups) * page_bytes / 2**20
+    if not limits.num_blocks:
+        states = f", after a few recurrent states of {state_mib:.0f} MiB" if state_mib else ""
+        raise StartupError(f"no memory is left for KV in {pages * page_bytes:,} bytes{states}")
+    if limits.max_num_seqs < wanted.max_num_seqs:
+        log.info("%d sequences at once, as a state takes %.0f MiB", limits.max_num_seqs, state_mib)
+    return limits
 
 
 def _describe_weights(checkpoint: Checkpoint) -> str:
@@ -161,10 +183,10 @@ def _describe_weights(checkpoint: Checkpoint) -> str:
     return f"the weights ({stored / 2**30:.1f} GiB as stored)"
 
 
-def _blocks_that_fit(
+def _pages_that_fit(
     model: Model,
     limits: SchedulerSettings,
-    block_bytes: int,
+    page_bytes: int,
     settings: EngineSettings,
     gpu_fraction: float,
     adapters: Adapters | None,
@@ -173,13 +195,13 @@ def _blocks_that_fit(
     device, tower = model.backend.device, vision.tower if vision else None
     if device.type == "cpu":
         weight_bytes = model.weight_bytes + (tower.weight_bytes if tower else 0)
-        return default_num_blocks(block_bytes, weight_bytes, 1 / settings.node_count)
+        return default_num_blocks(page_bytes, weight_bytes, 1 / settings.node_count)
     with room_for(f"a step of --max-num-batched-tokens {limits.max_num_batched_tokens}", device):
         budget = measure_memory(model, limits, gpu_fraction, not settings.enforce_eager, adapters)
     if tower:  # it runs while a step does
         with room_for("an image in the vision tower", device):
             budget = replace(budget, working=budget.working + tower.working_bytes())
-    return budget.num_blocks(block_bytes)
+    return budget.num_blocks(page_bytes)
 
 
 def _warm_up(runner: Runner, limits: SchedulerSettings, tokens: int) -> tuple[float, float]:

@@ -23,6 +23,7 @@ class EngineSettings:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     enable_prefix_caching: bool = True
+    keep_whole_windows: bool = False  # as release 0.1 does
     overlap: bool = True
     enforce_eager: bool = False  # no captured steps
     speculative_tokens: int = 0

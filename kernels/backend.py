@@ -6,7 +6,7 @@ returns. One layer's `kv` is a strided view, [block, kv_head, k|v, token, dim], 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import torch
@@ -30,6 +30,18 @@ class KvScales(NamedTuple):
 UNSCALED = KvScales()
 
 
+class GroupTables(NamedTuple):
+    """A batch's tensors for each column of the layout but the first, then for recurrent states.
+
+    Rows are as long as the largest batch needs.
+    """
+
+    slots: Tensor  # [column, tokens]
+    context_lens: Tensor  # [column, sequences] less the tokens before the table's first block
+    table_starts: Tensor  # [column, sequences]
+    block_table: Tensor
+
+
 @dataclass(frozen=True)
 class Batch:
     """One step's tokens, sequence after sequence. Every tensor is int32, on the model's device."""
@@ -46,6 +58,29 @@ class Batch:
     # The sum of `context_lens` over sequences with several new tokens, where it is known.
     prefill_context_tokens: int | None = None
     images: ImageRows | None = None  # a step with any is never a captured one
+    groups: GroupTables | None = None
+    # For recurrent layers, which must read a head's state before they write it.
+    state_reads: Tensor | None = None  # [sequences] the slot before its first row; negative: zeros
+    state_writes: Tensor | None = None  # [tokens] the slot for the state after it, unless negative
+
+    def of_column(self, column: int) -> "Batch":
+        """As the layers of that column see it. `positions` stay, and the maxima still hold."""
+        assert self.groups
+        tokens, sequences, row = len(self.slots), len(self.context_lens), column - 1
+        return replace(
+            self,
+            slots=self.groups.slots[row, :tokens],
+            context_lens=self.groups.context_lens[row, :sequences],
+            table_starts=self.groups.table_starts[row, :sequences],
+            block_table=self.groups.block_table,
+        )
+
+    def of_state(self) -> "Batch":
+        assert self.groups
+        reads = self.groups.table_starts[-1, : len(self.context_lens)]
+        return replace(
+            self, state_reads=reads, state_writes=self.groups.slots[-1, : len(self.slots)]
+        )
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """The giving side of a fetch: what is pinned, for whom, and until when. No clock or I/O."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ..cache.tails import Tails
 from ..protocol.hashing import BlockHash
-from ..protocol.transfer import Want
+from ..protocol.transfer import Offer, Want
 from .settings import FetchSettings
 from .store import BlockStore
 
@@ -26,6 +28,7 @@ class PinnedPrefix:
     last_name: BlockHash | None = None  # which stands for all the names; None until the job comes
     channel: Channel | None = None
     blocks: list[int] = field(default_factory=list)
+    tail: int = 0  # this many of the last are pages of the other cache groups
     sent: int = 0  # the receiver has this many of them, from the first
     keeps: bool = False  # and this node's copy is the one to stay cached
     writing: list[int] = field(default_factory=list)
@@ -35,11 +38,15 @@ class PinnedPrefix:
     ended: bool = False
     wanted_name: BlockHash | None = None
 
+    def offer(self, transports: tuple[str, ...] = (), ranks: int = 1) -> Offer:
+        blocks, tail = len(self.blocks) - self.tail, self.tail
+        return Offer(blocks, self.started, self.final, self.cached_tokens, transports, ranks, tail)
+
 
 class Holder:
-    def __init__(self, store: BlockStore, settings: FetchSettings) -> None:
+    def __init__(self, store: BlockStore, settings: FetchSettings, tails: Tails) -> None:
         self.pins: dict[PinnedPrefix, None] = {}
-        self._store, self._settings = store, settings
+        self._store, self._settings, self._tails = store, settings, tails
         self._jobs: dict[str, PinnedPrefix] = {}  # a job and its receiver come in either order
 
     def open(self, job: str, last_name: BlockHash, now: float) -> PinnedPrefix:
@@ -50,21 +57,28 @@ class Holder:
         return pin
 
     def extend(
-        self, pin: PinnedPrefix, blocks: list[int], cached_tokens: int, now: float, *, final: bool
+        self,
+        pin: PinnedPrefix,
+        blocks: list[int],
+        cached_tokens: int,
+        now: float,
+        *,
+        final: bool,
+        tail: Sequence[int] = (),
     ) -> None:
         """The job has started, and `blocks` follow those that it has already finished."""
         if not pin.ended and (blocks or final or not pin.started):
-            self._store.pool.retain(blocks)
-            pin.blocks += blocks
+            self._store.pool.retain(pages := [*blocks, *tail])
+            pin.blocks += pages
+            pin.tail = len(tail)
             pin.started, pin.final, pin.cached_tokens = True, final, cached_tokens
             pin.progress_at = now
             self._announce(pin)
 
     def want(self, want: Want, channel: Channel, now: float) -> PinnedPrefix:
         if want.job is None:
-            pin = PinnedPrefix(
-                now, blocks=self._store.pin_prefix(want.names), started=True, final=True
-            )
+            blocks, tail = self._store.pin_resume_point(want.names, self._tails)
+            pin = PinnedPrefix(now, blocks=blocks + tail, tail=len(tail), started=True, final=True)
             self.pins[pin] = None
         else:
             pin = self._supply_of(want.job, now)
@@ -88,7 +102,7 @@ class Holder:
     def end_write(self, pin: PinnedPrefix, now: float) -> bool:
         """Whether the blocks stayed pinned throughout. If not, the receiver must not keep them."""
         if pin.writing:
-            pin.sent = pin.blocks.index(pin.writing[-1]) + 1
+            pin.sent = min(pin.blocks.index(pin.writing[-1]) + 1, len(pin.blocks) - pin.tail)
         pin.writing, pin.progress_at = [], now
         return not pin.ended
 

@@ -1,7 +1,8 @@
 """The taking side of a fetch: reserving, pulling and quarantine. No clock or I/O.
 
 A reservation is the sequence's own admission: it holds all its blocks, or none. However a fetch
-ends, the scheduler computes what did not arrive.
+ends, the scheduler computes what did not arrive. With several cache groups, the blocks are of use
+only once all of their tail has followed them.
 """
 
 from collections import Counter
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Protocol
 
+from ..protocol.groups import pages_a_block
 from ..protocol.hashing import BlockHash, prefix_names
 from ..protocol.messages import Source
 from ..protocol.transfer import Offer
@@ -28,6 +30,8 @@ class Fetch:
     first: int = 0  # the place of names[0] among the sequence's blocks
     offer: Offer | None = None
     prefilled: range = range(0)  # the tokens that the holder has computed for this hand-off
+    early: int = 0  # blocks that have arrived, and wait for their tail
+    landing: list[int] = field(default_factory=list)  # the pages that still wait for that tail
     writing: list[int] = field(default_factory=list)
     revocable: bool = True
     pulled_at: float = 0.0
@@ -55,10 +59,10 @@ class Receiver:
         self.quarantine: dict[Fetch, None] = {}  # ended, but a write may still reach their blocks
         self.outcomes: Counter[str] = Counter()
         self.discarded_tokens = 0  # computed by a prefill node, and then not handed over
-        self.pulls: list[tuple[int, float]] = []  # tokens and seconds, for whoever measures rates
+        self.pulls: list[tuple[float, float]] = []  # tokens and seconds, for whoever measures rates
         self._scheduler, self._wire, self._settings = scheduler, wire, settings
         self._block_size = scheduler.settings.block_size
-        self._ids = count()
+        self._cache, self._ids = scheduler.cache, count()
 
     @property
     def quarantined_blocks(self) -> int:
@@ -71,7 +75,7 @@ class Receiver:
 
     def schedule(self, sequence: Sequence, source: Source | None, now: float) -> None:
         """Give `sequence` to the scheduler, with as much KV from `source` as can be had."""
-        if source is None or not sequence.reusable:
+        if source is None or not (tokens := self._cache.tails.handed_over(sequence.reusable)):
             self._scheduler.add(sequence)
             return
         sequence.loads, sequence.expected_reuse = True, source.tokens
@@ -81,9 +85,9 @@ class Receiver:
             self._scheduler.add(sequence)
         else:  # reserving before the job has started could leave two nodes waiting for each other
             size = self._block_size
-            full = sequence.hashes(size)[: sequence.reusable // size]
+            full = sequence.hashes(size)[: tokens // size]
             parent, first = full[-1] if full else sequence.root, len(full) * size
-            rest = sequence.tokens[first : sequence.reusable]
+            rest = sequence.tokens[first:tokens]
             fetch.names = full + prefix_names(parent, rest, size, sequence.images, first)
             self._wire.open(fetch)
 
@@ -118,16 +122,28 @@ class Receiver:
             self._end(fetch, "damaged")
             return
         if sequence.state is State.LOADING:
-            tokens = len(blocks) * self._block_size
+            tokens = len(blocks) * self._block_size / pages_a_block(self._scheduler.settings.groups)
             self.pulls.append((tokens, now - fetch.pulled_at))
             sequence.transfer_s = now - fetch.pulled_at
-            end = min(sequence.computed + tokens, sequence.reusable)
-            self._scheduler.cache.fill(sequence, end, "fetched")
-            hit = end
-            if fetch.handoff:
-                hit = min(end, fetch.offer.cached_tokens if fetch.offer else 0)
-            sequence.cached_tokens = max(sequence.cached_tokens, min(hit, sequence.prompt_len))
+            if was_tail := bool(fetch.landing):
+                del fetch.landing[: len(blocks)]
+            else:
+                fetch.early += len(blocks)
+            if not self._cache.tails or (was_tail and not fetch.landing):
+                self._use_arrivals(fetch)
         self._advance(fetch, now)
+
+    def _use_arrivals(self, fetch: Fetch) -> None:
+        sequence, end = fetch.sequence, self._arrived_tokens(fetch)
+        self._cache.fill(sequence, end, "fetched")
+        hit, fetch.early = end, 0
+        if fetch.handoff:
+            hit = min(end, fetch.offer.cached_tokens if fetch.offer else 0)
+        sequence.cached_tokens = max(sequence.cached_tokens, min(hit, sequence.prompt_len))
+
+    def _arrived_tokens(self, fetch: Fetch) -> int:
+        sequence = fetch.sequence
+        return min(sequence.computed + fetch.early * self._block_size, sequence.reusable)
 
     def broken(self, fetch: Fetch, now: float) -> None:
         """The connection is lost."""
@@ -153,7 +169,7 @@ class Receiver:
             return
         if sequence.state is not State.LOADING or fetch.writing:
             return
-        have = -(-sequence.computed // self._block_size)
+        have = -(-sequence.computed // self._block_size) + fetch.early
         if not fetch.names:
             missing = sequence.hashes(self._block_size)[
                 have : sequence.reusable // self._block_size
@@ -161,15 +177,28 @@ class Receiver:
             if missing and fetch.source.tokens > sequence.computed:
                 fetch.names, fetch.first, fetch.heard_at = missing, have, now
                 self._wire.open(fetch)
-        start = have - fetch.first
-        if start >= len(fetch.names):
+        start, offer = have - fetch.first, fetch.offer
+        if start >= len(fetch.names) and not fetch.early:
             self._end(fetch, "complete")
-        elif fetch.offer and (ready := min(fetch.offer.blocks, len(fetch.names)) - start) > 0:
-            self._pull(fetch, start, min(ready, self._settings.max_pull_blocks), now)
-        elif fetch.offer and fetch.offer.final:
+        elif offer is None:
+            return
+        elif offer.final and self._cache.tails and not offer.tail:
+            self._end(fetch, "short" if fetch.source.job else "complete")
+        elif (ready := min(offer.blocks, len(fetch.names)) - start) > 0:
+            self._pull(fetch, start, sequence.blocks[have : have + ready], now)
+        elif offer.final and fetch.early:
+            fetch.landing = fetch.landing or self._cache.landing(
+                sequence, self._arrived_tokens(fetch)
+            )
+            if start == offer.blocks and 0 < len(fetch.landing) <= offer.tail:
+                self._pull(fetch, start + offer.tail - len(fetch.landing), fetch.landing, now)
+            else:
+                self._end(fetch, "short")
+        elif offer.final:
             self._end(fetch, "short" if fetch.source.job else "complete")
 
-    def _pull(self, fetch: Fetch, start: int, blocks: int, now: float) -> None:
+    def _pull(self, fetch: Fetch, start: int, targets: list[int], now: float) -> None:
+        blocks = min(len(targets), self._settings.max_pull_blocks)
         pool = self._scheduler.pool
         fetch.revocable = self._wire.is_revocable(fetch)
         if not fetch.revocable:
@@ -177,8 +206,7 @@ class Receiver:
             cap = max(int(pool.num_blocks * self._settings.max_unrevocable_share), 1)
             room = cap - sum(len(other.writing) for other in at_risk)
             fetch.revocable, blocks = room <= 0, min(blocks, room) if room > 0 else blocks
-        first = fetch.first + start
-        fetch.writing, fetch.pulled_at = fetch.sequence.blocks[first : first + blocks], now
+        fetch.writing, fetch.pulled_at = targets[:blocks], now
         pool.retain(fetch.writing)  # the write's own reference, which outlives the sequence's
         self._wire.pull(fetch, start)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..common.errors import ProtocolError
 from ..protocol.connection import Connection
-from ..protocol.transfer import Offer, Pull, Settle, Want, Written
+from ..protocol.transfer import Pull, Settle, Want, Written
 from .holder import Holder, PinnedPrefix
 from .store import BlockStore
 from .transport import LocalTransport, Transport
@@ -25,10 +25,7 @@ class _Caller:
     revocable: bool = False
 
     def offer(self, pin: PinnedPrefix) -> None:
-        blocks, transports = len(pin.blocks), tuple(self.transports(pin))
-        self.connection.send(
-            Offer(blocks, pin.started, pin.final, pin.cached_tokens, transports, self.ranks)
-        )
+        self.connection.send(pin.offer(tuple(self.transports(pin)), self.ranks))
 
     def close(self) -> None:
         self.connection.close()

@@ -1,9 +1,10 @@
 """Every named block of a node: in the pool, or saved behind it in host memory or on disk."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, takewhile
 
 from ..cache.pool import BlockPool
+from ..cache.tails import Tails
 from ..protocol.hashing import BlockHash
 from .tier import Tier
 
@@ -35,6 +36,14 @@ class BlockStore:
                 break
             blocks.append(block)
         return blocks
+
+    def pin_resume_point(self, names: list[BlockHash], tails: Tails) -> tuple[list[int], list[int]]:
+        """The longest prefix that has its tail, and that tail."""
+        if not tails:
+            return self.pin_prefix(names), []
+        names = list(takewhile(self.holds, names))
+        names = names[: tails.resume_depth(names, self.holds)]
+        return self.pin_prefix(names), self.pin_prefix(tails.of_prefix(names))
 
     def unpin(self, blocks: list[int], sent: list[int]) -> None:
         self.pool.release([block for block in blocks if block < self.pool.num_blocks])

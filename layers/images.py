@@ -1,5 +1,6 @@
 """Attention in a step with images, whose tokens may also see those after them."""
 
+from bisect import bisect_right
 from typing import Any
 
 import torch
@@ -24,8 +25,11 @@ def attention(
     if batch.images is None or not (window or batch.images.in_full_attention):
         return out
     kv_heads, _, block_size, dim = kv.shape[1:]
-    for row, start, end, blocks in batch.images.both_ways:
-        rows, reach = slice(row, row + end - start), window or end
+    for image in batch.images.both_ways:
+        row, count = image.row, image.end - image.start
+        start, blocks = _place_of(row, batch, block_size)
+        rows, end = slice(row, row + count), start + count
+        reach = window or end
         skipped = max(start + 1 - reach, 0) // block_size
         stored = ops.read_kv(kv, blocks[skipped:])
         keys, values = stored[:, :, : end - skipped * block_size]
@@ -37,3 +41,12 @@ def attention(
         attended = attend(own.flatten(1, 2), keys, values, visible, scale * kv_scales.key, softcap)
         out[rows] = attended.reshape(own.shape).permute(2, 0, 1, 3).flatten(1) * kv_scales.value
     return out
+
+
+def _place_of(row: int, batch: Batch, block_size: int) -> tuple[int, Tensor]:
+    """Its place in its sequence's table, and that table, which a window may have shortened."""
+    ends = batch.query_starts[1:].tolist()
+    sequence = bisect_right(ends, row)
+    context, first = int(batch.context_lens[sequence]), int(batch.table_starts[sequence])
+    blocks = batch.block_table[first : first - (-context // block_size)]
+    return context - (ends[sequence] - row), blocks.long()

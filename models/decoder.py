@@ -18,7 +18,7 @@ from .model import Model
 
 
 class Block(Protocol):
-    def __call__(self, residual: Tensor, update: Tensor | None, kv: Tensor, step: Pass) -> Tensor:
+    def __call__(self, residual: Tensor, update: Tensor | None, kv: Any, step: Pass) -> Tensor:
         """Takes and returns an update that is still to be added: the next norm does that too."""
 
 
@@ -68,8 +68,8 @@ class Decoder(Model):
         residual, update = scaled(embedded, c.embedding_multiplier, step), None
         if batch.images and batch.images.features is not None:
             residual[batch.images.rows] = batch.images.features[:, 0].to(residual.dtype)
-        for block, kv in zip(self._blocks, pool.unbind(2), strict=True):
-            update = block(residual, update, kv, step)
+        for block, (kv, own) in zip(self._blocks, self.layer_views(pool, batch), strict=True):
+            update = block(residual, update, kv, step._replace(batch=own))
         return self._norm(residual, step, add=update)
 
     def logits(self, hidden: Tensor, project: Project | None = None) -> Tensor:

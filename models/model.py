@@ -1,16 +1,18 @@
 """What the engine needs from a model, of either tier."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
+from ..checkpoint.cache_layout import CacheLayout
 from ..checkpoint.config import ModelShape
 from ..common.errors import StartupError
 from ..kernels.backend import FP8, Batch
 from ..kernels.selfcheck import KernelUses
+from ..layers.cache_views import layer_views
 from ..layers.linear import Project, Projection
 from ..layers.loader import Target
 
@@ -20,6 +22,7 @@ Tier = Literal["tuned", "general"]
 class Model(ABC):
     can_capture = True  # `forward` calls nothing but the backend's kernels
     head_name = "lm_head"  # of the part that gives the logits
+    layout: CacheLayout | None = None  # unless it is plain; an engine sets it before any step
     weights_digest: str
     weight_bytes: int
     projections: Sequence[Projection]  # those that are handed to a caller's `project`
@@ -42,8 +45,16 @@ class Model(ABC):
 
     def kv_shape(self, num_blocks: int, block_size: int) -> tuple[int, ...]:
         """[block, kv_head, layer, k|v, token, dim], so that a block is one range of memory."""
+        if self.layout:
+            return num_blocks, len(self.shard.heads(self.layout.lanes)), self.layout.lane_values
         s = self.shard.own_heads(self.shape)
         return num_blocks, s.num_key_value_heads, s.num_hidden_layers, 2, block_size, s.head_dim
+
+    def layer_views(self, pool: Tensor, batch: Batch) -> Iterable[tuple[Any, Batch]]:
+        """Each layer's part of the pool, and the batch with its group's tables."""
+        if self.layout:
+            return layer_views(self.layout, self.shard, pool, batch)
+        return ((kv, batch) for kv in pool.unbind(2))
 
 
 @dataclass(frozen=True)

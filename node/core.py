@@ -14,6 +14,7 @@ from ..kvtransfer.store import BlockStore
 from ..prefill_node.role import PrefillRole
 from ..protocol.cluster import Load, Rates
 from ..protocol.generation import Request
+from ..protocol.groups import as_blocks, pages_to_run
 from ..protocol.hashing import chain_hashes, root_hash
 from ..protocol.images import as_seen_by
 from ..protocol.messages import (
@@ -52,7 +53,7 @@ class NodeCore:
     ) -> None:
         self.scheduler = Scheduler(limits)
         self.store = BlockStore(self.scheduler.pool, tier_blocks, disk_blocks)
-        self.holder = Holder(self.store, fetching)
+        self.holder = Holder(self.store, fetching, self.scheduler.cache.tails)
         self.receiver = Receiver(self.scheduler, wire, fetching)
         self.prefill = PrefillRole(self.scheduler, self.holder, self.receiver)
         self.decode = DecodeRole(self.scheduler, self.receiver)
@@ -121,7 +122,7 @@ class NodeCore:
         while self.receiver.pulls:
             self.meter.record_fetch(*self.receiver.pulls.pop())
         if stuck := self.receiver.stuck_blocks(now):
-            usable_tokens = (self._limits.num_blocks - stuck) * self._limits.block_size
+            usable_tokens = self._limits.tokens_in(self._limits.num_pages - stuck)
             self.prefill.give_up_past(usable_tokens)
             self.decode.give_up_past(usable_tokens)
 
@@ -132,6 +133,8 @@ class NodeCore:
     def load(self) -> Load:
         queued = self._queued()
         prompts = queued + [s for s in self.scheduler.admitted if s.computed + 1 < len(s.tokens)]
+        groups = self._limits.groups
+        lengths = (self._limits.blocks_for(len(s.tokens)) for s in queued)
         return Load(
             rates=self.meter.rates(),
             sequences=self.decode.generations.num_sequences,
@@ -139,8 +142,8 @@ class NodeCore:
             queued_tokens=sum(
                 max(len(s.tokens) - max(s.computed, s.expected_reuse), 0) for s in prompts
             ),
-            active_blocks=self.scheduler.pool.num_active,
-            wanted_blocks=sum(self._limits.blocks_for(len(s.tokens)) for s in queued),
+            active_blocks=as_blocks(groups, self.scheduler.pool.num_active),
+            wanted_blocks=as_blocks(groups, sum(pages_to_run(groups, count) for count in lengths)),
             last_priority=self.scheduler.admitted[-1].priority if self.scheduler.admitted else 0,
             leaving=self.leaving,
             role=self.duty.assigned,

@@ -32,7 +32,7 @@ class RateMeter:
         """Of all its images so far."""
         self._tower_token_s = seconds / tokens
 
-    def record_fetch(self, tokens: int, seconds: float) -> None:
+    def record_fetch(self, tokens: float, seconds: float) -> None:
         self._fetched_tokens += tokens
         self._fetch_s += seconds
 

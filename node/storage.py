@@ -36,7 +36,7 @@ def open_storage(
     followers: Sequence[Follower] = (),  # all ready
 ) -> Storage:
     own = open_rank(engine, settings, kv_listener, ranks=1 + len(followers))
-    ranks, shared = Ranks([own, *followers], engine.config.num_key_value_heads), {*own.transports}
+    ranks, shared = Ranks([own, *followers], engine.lanes), {*own.transports}
     for ready in (follower.ready.result() for follower in followers):
         if differences := engine.fingerprint.differences(ready.fingerprint):
             raise StartupError(f"this node's ranks differ in {differences}")
@@ -46,7 +46,7 @@ def open_storage(
         for name, transport in own.transports.items()
         if name in shared
     ]
-    block_bytes = own.memory.block_bytes * engine.config.num_key_value_heads
+    block_bytes = own.memory.block_bytes * engine.lanes
     storage = Storage(
         ranks, transports, block_bytes, _tier_blocks(engine, settings, len(ranks.all))
     )

@@ -24,19 +24,20 @@ class PrefillRole:
         self._block_size = scheduler.settings.block_size
 
     def submit(self, job: Prefill, source: Source | None, now: float, *, has_room: bool) -> None:
+        cache = self._scheduler.cache
+        if not (tokens := job.tokens[: cache.tails.handed_over(len(job.tokens))]):
+            return  # too few for a snapshot, so no one will come for them
         root, size = root_hash(job.cache_salt, job.adapter), self._block_size
         images = as_seen_by(self._scheduler.settings.tower, job.cache_salt, job.images)
-        names = prefix_names(root, job.tokens, size, images)
+        names = prefix_names(root, tokens, size, images)
         pin = self._holder.open(job.key, names[-1], now)
         pin.keeps = job.keeps
         has_room &= not self._scheduler.images.problem(images)
         if not has_room or len(job.tokens) >= self._scheduler.settings.context_tokens:
             self._holder.extend(pin, [], 0, now, final=True)  # the decode node will compute it
             return
-        sequence = Sequence(
-            job.tokens, len(job.tokens), root, job.priority, job.adapter, images=images
-        )
-        sequence.inherit_hashes(names[: len(job.tokens) // size])
+        sequence = Sequence(tokens, len(tokens), root, job.priority, job.adapter, images=images)
+        sequence.inherit_hashes(names[: len(tokens) // size])
         self.jobs[job.key] = Job(sequence, pin)
         self._receiver.schedule(sequence, source, now)
 
@@ -55,7 +56,8 @@ class PrefillRole:
             if over or sequence.state in (State.LOADING, State.RUNNING):
                 ready = len(sequence.blocks) if done else sequence.computed // self._block_size
                 blocks = sequence.blocks[len(pin.blocks) : ready]
-                self._holder.extend(pin, blocks, sequence.cached_tokens, now, final=over)
+                tail = self._scheduler.cache.tail(sequence) if done else ()
+                self._holder.extend(pin, blocks, sequence.cached_tokens, now, final=over, tail=tail)
             if over:
                 self._scheduler.remove(sequence)
                 del self.jobs[key]

@@ -30,6 +30,7 @@ class Offer(Message, frozen=True, tag="Offer"):
     cached_tokens: Count = 0  # that the job did not have to compute
     transports: tuple[str, ...] = ()
     ranks: Annotated[int, Meta(ge=1, le=1024)] = 1  # among which the holder's KV heads are split
+    tail: Count = 0  # pages of the other cache groups, which follow `blocks` in a final offer
 
 
 class Destination(Struct, frozen=True):

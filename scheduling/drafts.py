@@ -54,14 +54,11 @@ class Drafter:
 
     def extend(self, step: Step, members: list[Sequence]) -> None:
         """Add drafts to a step that is fully planned, and is the only one in flight."""
-        cache = self._cache
         for chunk, sequence, guess in self._guesses(step, members):
-            drafts = guess[: min(self._room(step), sequence.max_len - chunk.end - 1)]
-            end = chunk.end + len(drafts)
-            if drafts and self._extra_blocks(sequence, end) <= cache.pool.num_available:
-                extra = cache.pool.allocate(self._extra_blocks(sequence, end))
+            most = min(len(guess), self._room(step), sequence.max_len - chunk.end - 1)
+            if drafts := guess[: self._cache.add_drafts(sequence, most, chunk.places)]:
                 chunk.tokens, chunk.drafts = chunk.tokens + drafts, len(drafts)
-                chunk.blocks = sequence.blocks = sequence.blocks + extra
+                chunk.blocks = sequence.blocks
                 step.num_tokens += len(drafts)
                 step.num_drafts += len(drafts)
                 self.drafted += len(drafts)
@@ -75,9 +72,7 @@ class Drafter:
         if right:
             self._cache.fill(sequence, len(sequence.tokens), "computed")
         else:
-            kept = self._settings.blocks_for(len(sequence.tokens))
-            self._cache.pool.release(sequence.blocks[kept:])
-            sequence.blocks = sequence.blocks[:kept]
+            self._cache.drop_drafts(sequence)
 
     def forget(self, sequence: Sequence) -> None:
         self._guessers.pop(sequence, None)
@@ -98,6 +93,3 @@ class Drafter:
     def _room(self, step: Step) -> int:
         settings = self._settings
         return min(settings.cheap_step_tokens, settings.max_num_batched_tokens) - step.num_tokens
-
-    def _extra_blocks(self, sequence: Sequence, end: int) -> int:
-        return max(self._settings.blocks_for(end) - len(sequence.blocks), 0)

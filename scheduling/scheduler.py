@@ -6,6 +6,7 @@ from heapq import merge
 from itertools import chain
 from operator import attrgetter
 
+from ..cache.grouped import GroupedManager
 from ..cache.manager import CacheManager
 from .adapters import AdapterSlots
 from .drafts import Drafter
@@ -17,12 +18,17 @@ from .step import PENDING, Chunk, SampleRequest, Scoring, Step
 _rank = attrgetter("rank")
 
 
+def _cache_manager(settings: SchedulerSettings) -> CacheManager:
+    pool = settings.num_pages, settings.block_size, settings.enable_prefix_caching
+    if not settings.groups:
+        return CacheManager(*pool)
+    return GroupedManager(*pool, settings.groups, settings.chunk_blocks, settings.state_slots)
+
+
 class Scheduler:
     def __init__(self, settings: SchedulerSettings) -> None:
         self.settings = settings
-        self.cache = CacheManager(
-            settings.num_blocks, settings.block_size, settings.enable_prefix_caching
-        )
+        self.cache = _cache_manager(settings)
         self.pool = self.cache.pool
         self.drafter, self.images = Drafter(settings, self.cache), ImageGate(settings)
         self.adapters = AdapterSlots(settings.adapter_slots)
@@ -44,8 +50,7 @@ class Scheduler:
         child.inherit_hashes(parent.hashes(self.settings.block_size)[:full_blocks])
         child.arrival, child.admitted_at = parent.arrival, parent.admitted_at
         child.reached = max(child.prompt_len, shared_tokens)  # a prompt is counted once
-        if parent.computed >= shared_tokens:
-            self.cache.share(parent, child, shared_tokens)
+        if self.cache.share(parent, child, shared_tokens):
             self._move(child, State.RUNNING)
         else:
             self.add(child)
@@ -86,7 +91,8 @@ class Scheduler:
                 continue
             if sequence.state is State.WAITING and admitting:
                 prefix = self.cache.cached_prefix(sequence)
-                if self._is_being_computed(sequence, len(prefix)):
+                awaited = self.cache.awaited_depths(sequence, prefix)
+                if any(self._is_being_computed(sequence, depth) for depth in awaited):
                     continue
                 # Nothing overtakes a sequence that lacks room, or a long one could wait for ever.
                 admitting = self._admit(sequence, prefix, now)
@@ -125,15 +131,17 @@ class Scheduler:
             return
         start, budget = sequence.planned, self.settings.max_num_batched_tokens - step.num_tokens
         count = backlog if backlog < budget else budget  # `min` costs a tenth of the whole call
+        if backlog > 1 and not (count := self.cache.fit(sequence, count)):
+            return
         if sequence.images and not (count := self.images.fit(sequence, count)):
             return
-        if needed := self.cache.blocks_to_write(sequence, start + count):
-            if not self._make_room(sequence, needed):
+        if self.cache.must_grow(sequence, start + count):
+            if not self._make_room(sequence, start + count):
                 return
-            if copy := self.cache.make_writable(sequence, start + count):
-                step.copies.append(copy)
+            step.copies += self.cache.make_writable(sequence, start + count)
         tokens = [PENDING] if sequence.pending else sequence.tokens[start : start + count]
         chunk = Chunk(sequence.id, start, tokens, sequence.blocks, adapter=sequence.adapter)
+        chunk.places = self.cache.place(sequence, start + count)
         if sequence.images:  # one with a grid shifts the positions of all that follows it
             chunk.images = tuple(each for each in sequence.images if each.grid or each.end > start)
         if sequence.scores_prompt is not None and not sequence.pending:
@@ -152,14 +160,16 @@ class Scheduler:
         step.num_tokens += count
         members.append(sequence)
 
-    def _make_room(self, sequence: Sequence, blocks: int) -> bool:
+    def _make_room(self, sequence: Sequence, end: int) -> bool:
         """Preempt from the least important up. That may be `sequence` itself."""
-        while self.pool.num_available < blocks:
-            if self._blocks_are_returning() or sequence.state is not State.RUNNING:
-                self.starved = True
-                return False
+        while sequence.state is State.RUNNING:
+            if self.cache.can_write(sequence, end):
+                return True
+            if self._blocks_are_returning():
+                break
             self._preempt(self.admitted[-1])
-        return sequence.state is State.RUNNING
+        self.starved |= self._blocks_are_returning()
+        return False
 
     def _admit(self, sequence: Sequence, prefix: list[int], now: float) -> bool:
         if sequence.steps_in_flight:
@@ -169,7 +179,7 @@ class Scheduler:
             if shortfall <= 0 and len(self.admitted) < self.settings.max_num_seqs:
                 break
             victims = [other for other in self.admitted if other.priority > sequence.priority]
-            helps = victims and sum(len(victim.blocks) for victim in victims) >= shortfall
+            helps = victims and sum(map(self.cache.pages_held, victims)) >= shortfall
             if not helps or self._blocks_are_returning():
                 self.starved = shortfall > 0
                 return False
@@ -181,7 +191,7 @@ class Scheduler:
         return True
 
     def _is_being_computed(self, sequence: Sequence, depth: int) -> bool:
-        """Whether a more important sequence is about to cache the next block of this one."""
+        """Whether a more important sequence is about to cache that block of this one."""
         size = self.settings.block_size
         end = (depth + 1) * size
         if not self.settings.enable_prefix_caching or end > sequence.reusable:

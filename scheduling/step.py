@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ..cache.group import Places
 from ..protocol.generation import Logprobs, Sampling
 from ..protocol.images import Image
 
@@ -42,6 +43,7 @@ class Chunk(Struct):
     drafts: int = 0  # this many of the last tokens are guesses, and `draw` comes before them
     adapter: str = ""
     images: tuple[Image, ...] = ()  # those of its sequence that bear on these tokens
+    places: Places | None = None  # in the cache groups beyond the first
 
     @property
     def end(self) -> int:

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 from ...kvtransfer.holder import PinnedPrefix
 from ...kvtransfer.receiver import Fetch
 from ...node.core import NodeCore
-from ...protocol.transfer import Offer, Want
+from ...protocol.groups import pages_a_block
+from ...protocol.transfer import Want
 from ...scheduling.settings import SchedulerSettings
 from .clock import Clock
 from .profile import Profile
@@ -59,8 +60,7 @@ class _Call:
         holder.post(self._want)
 
     def offer(self, pin: PinnedPrefix) -> None:
-        offer = Offer(len(pin.blocks), pin.started, pin.final, pin.cached_tokens)
-        self._tell(self._receiver.offered, offer)
+        self._tell(self._receiver.offered, pin.offer())
 
     def close(self) -> None:
         self._tell(self._receiver.broken)
@@ -74,7 +74,8 @@ class _Call:
             self.hang_up()
             return
         # A node sends one write at a time, and receives one at a time.
-        seconds = blocks * source.limits.block_size / source.profile.fetch_tokens_per_s
+        tokens = blocks * source.limits.block_size / pages_a_block(source.limits.groups)
+        seconds = tokens / source.profile.fetch_tokens_per_s
         source.sending_until = max(source.sending_until, now) + seconds
         target.receiving_until = max(target.receiving_until, now) + seconds
         self._clock.at(max(source.sending_until, target.receiving_until), self._written)

@@ -108,8 +108,9 @@ def rehearse(
     # All in one block, since the result does not matter.
     chunks = [Chunk(i, 0, [0] * n, [0] * limits.blocks_for(n), draw) for i, n in enumerate(lengths)]
     chunks[0].adapter = adapters.example if adapters else ""
-    limits = replace(limits, num_blocks=max(limits.blocks_for(max(lengths)), 6))
-    shape = model.kv_shape(limits.num_blocks, limits.block_size)
+    blocks, slots = max(limits.blocks_for(max(lengths)), 6), min(limits.state_slots, 6)
+    limits = replace(limits, num_blocks=blocks, state_slots=slots)
+    shape = model.kv_shape(limits.arena_pages, limits.block_size)
     pool = allocate_pool(shape, model.kv_dtype, model.backend.device)
     runner = Runner(model, pool, limits, capture, adapters=adapters)
     runner.launch(Step(chunks, num_tokens=sum(lengths))).result()

@@ -11,6 +11,7 @@ from ...kernels.backend import Batch
 from ...kernels.device import pinned
 from ...scheduling.settings import SchedulerSettings
 from ...scheduling.step import Step
+from .groups import GroupBuffers
 
 
 class InputBuffers:
@@ -25,7 +26,8 @@ class InputBuffers:
         self._buffer = torch.from_numpy(self._host).to(device)
         self._rows: dict[int, tuple[list[int], bytes]] = {}  # of the last step, by sequence
         self._sizes, self._views = list[int](), list[Tensor]()  # of the last step
-        self.largest = _batch(self._slices(sizes), tokens, settings.context_tokens, None)
+        self._groups = GroupBuffers(settings, device) if settings.groups else None
+        self.largest = self._batch(self._slices(sizes), tokens, settings.context_tokens, None)
 
     def load(self, step: Step) -> Batch:
         size = self._block_size
@@ -47,7 +49,9 @@ class InputBuffers:
         if not self._buffer.is_cpu:
             used = torch.from_numpy(self._host[: self._starts[-1] + table_size])
             self._buffer[: len(used)].copy_(pinned(used, self._buffer.device), non_blocking=True)
-        return _batch(
+        if self._groups:
+            self._groups.load(step)
+        return self._batch(
             self._slices([len(data) // 4 for data in columns]),
             max_query_len=max(len(chunk.tokens) for chunk in step.chunks),
             max_context_len=max(context_lens),
@@ -72,27 +76,28 @@ class InputBuffers:
             self._sizes, self._views = sizes, [self._buffer[at : at + size] for at, size in spans]
         return self._views
 
+    def _batch(
+        self,
+        tensors: list[Tensor],
+        max_query_len: int,
+        max_context_len: int,
+        prefill_context_tokens: int | None,
+    ) -> Batch:
+        token_ids, positions, slots, query_starts, context_lens, table_starts, table = tensors
+        return Batch(
+            token_ids=token_ids,
+            positions=positions,
+            slots=slots,
+            query_starts=query_starts,
+            context_lens=context_lens,
+            table_starts=table_starts,
+            block_table=table,
+            max_query_len=max_query_len,
+            max_context_len=max_context_len,
+            prefill_context_tokens=prefill_context_tokens,
+            groups=self._groups.tables if self._groups else None,
+        )
+
 
 def _packed(values: list[int]) -> bytes:
     return struct.pack(f"{len(values)}i", *values)  # several times as fast as numpy's conversion
-
-
-def _batch(
-    tensors: list[Tensor],
-    max_query_len: int,
-    max_context_len: int,
-    prefill_context_tokens: int | None,
-) -> Batch:
-    token_ids, positions, slots, query_starts, context_lens, table_starts, table = tensors
-    return Batch(
-        token_ids=token_ids,
-        positions=positions,
-        slots=slots,
-        query_starts=query_starts,
-        context_lens=context_lens,
-        table_starts=table_starts,
-        block_table=table,
-        max_query_len=max_query_len,
-        max_context_len=max_context_len,
-        prefill_context_tokens=prefill_context_tokens,
-    )

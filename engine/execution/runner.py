@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from ..sampling.grammar import Grammars
 from ..sampling.sampler import SampledTokens, Sampler
 from ..sampling.scores import PromptScores
 from .capture import checked_capture
+from .groups import snapshot_copies
 from .images import Vision
 from .inputs import InputBuffers
 from .lora import Adapters, Runs
@@ -56,7 +58,7 @@ class Runner:
         self._model, self._pool, self._backend = model, pool, model.backend
         self._device = device = self._backend.device
         self._inputs, self._vision = InputBuffers(settings, device), vision
-        self._adapters, self._max_rows = adapters, settings.max_num_seqs
+        self._adapters, self._settings = adapters, settings
         capture &= model.can_capture and model.shard.can_replay
         eager = partial(model.forward, pool=pool)
         captured = checked_capture(model, eager, self._inputs, settings) if capture else eager
@@ -85,11 +87,12 @@ class Runner:
     def _queue(self, step: Step) -> _Queued:
         start = Mark(self._device)
         if step.copies:
-            sources, targets = self._indices(step.copies).unbind(1)
-            self._backend.copy_blocks(self._pool, sources, targets)
+            self._backend.copy_blocks(self._pool, *self._indices(step.copies).unbind(1))
+        self._copy_snapshots(step, "load")
         batch = self._inputs.load(self._with_drafts_apart(step))
         self._fill_pending(step, batch)
         hidden = self._hidden(step, batch)
+        self._copy_snapshots(step, "save")
         prompts = PromptScores(step, hidden, self._prompt_logits)
         self._last = self._sample(step, hidden)
         return _Queued(step, prompts, self._last, start, end=Mark(self._device))
@@ -114,8 +117,17 @@ class Runner:
         return captured(batch)
 
     def _with_drafts_apart(self, step: Step) -> Step:
-        split = step.num_drafts and self._backend.prefers_lone_tokens
-        return one_token_a_chunk(step) if split and step.num_tokens <= self._max_rows else step
+        """Not with a recurrent state, which each token must get from the one before."""
+        settings = self._settings
+        split = step.num_drafts and self._backend.prefers_lone_tokens and not settings.state_slots
+        fits = step.num_tokens <= settings.max_num_seqs
+        return one_token_a_chunk(step) if split and fits else step
+
+    def _copy_snapshots(self, step: Step, which: Literal["load", "save"]) -> None:
+        if self._settings.state_slots:
+            lanes = self._pool.flatten(0, 1)
+            for copies in snapshot_copies(step, self._settings, self._pool.shape[1], which):
+                self._backend.copy_blocks(lanes, *self._indices(copies).unbind(1))
 
     def _fill_pending(self, step: Step, batch: Batch) -> None:
         """Feed in the last step's tokens, which the scheduler had not seen when it planned this."""

@@ -42,7 +42,7 @@ def one_token_a_chunk(step: Step) -> Step:
     Every row's KV is stored before any row attends, so a draft still sees the tokens before it.
     """
     chunks = [
-        Chunk(chunk.sequence, chunk.start + offset, [token], chunk.blocks)
+        Chunk(chunk.sequence, chunk.start + offset, [token], chunk.blocks, places=chunk.places)
         for chunk in step.chunks
         for offset, token in enumerate(chunk.tokens)
     ]

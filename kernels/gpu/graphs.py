@@ -74,6 +74,8 @@ class BucketedSteps:
             batch.token_ids[rows : bucket.rows].zero_()
             batch.positions[rows : bucket.rows].zero_()
             batch.slots[rows : bucket.rows].fill_(-1)
+            if batch.groups:
+                batch.groups.slots[:, rows : bucket.rows].fill_(-1)
         if sequences < bucket.sequences:
             batch.query_starts[sequences + 1 : bucket.sequences + 1].fill_(rows)
 

@@ -1,5 +1,7 @@
 """What nodes of two releases must agree on before they exchange a block."""
 
+from dataclasses import replace
+
 import msgspec
 
 from batonkv.checkpoint.adapter import Adapter
@@ -25,6 +27,8 @@ def observe(folder, case):
     """A fingerprint, and some of the values in the block that it vouches for."""
     name, kernels, dtype = case.split()
     settings = EngineSettings(dtype=dtype, device="cpu", kernels=kernels, threads=1, num_blocks=8)
+    if hasattr(settings, "keep_whole_windows"):  # not in 0.1
+        settings = replace(settings, keep_whole_windows=True)
     adapters = {kind: Adapter.open(save_adapter(folder / kind, kind)) for kind in ADAPTERS}
     checkpoint = Checkpoint.open(save_checkpoint(folder / "model", name))
     engine = load_engine(checkpoint, settings, adapters)

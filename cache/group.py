@@ -1,0 +1,104 @@
+"""What the manager asks of each cache group beyond the first."""
+
+from abc import ABC, abstractmethod
+
+from msgspec import Struct
+
+from ..protocol.hashing import BlockHash
+from .holding import Holding
+from .pool import BlockPool
+from .tails import TAIL_DEPTH, TailNames
+
+Copy = tuple[int, int]  # from one page to another
+
+
+class Places(Struct):
+    """Where one chunk finds those groups."""
+
+    spans: list[tuple[int, list[int]]] = []  # of each with tokens: its first block, and its pages
+    read: int = -1  # the slot of the state before the chunk; negative at a sequence's start
+    writes: list[int] = []  # the slots for the state after its last token, and after each draft
+    load: list[int] = []  # a snapshot to copy to `read` before the step
+    save: list[int] = []  # pages for a snapshot of `writes[0]` after it
+
+
+class CacheGroup(ABC):
+    """It keeps its own record of each sequence, from `assign` or `share` until `release`."""
+
+    def __init__(self, pool: BlockPool, block_size: int, names: TailNames, named: bool) -> None:
+        self._pool, self._block_size = pool, block_size
+        self._names, self._is_named = names, named
+
+    @abstractmethod
+    def shortfall(self, sequence: Holding, depth: int) -> int:
+        """The available pages that `assign` and `reserve` would take."""
+
+    @abstractmethod
+    def assign(self, sequence: Holding, depth: int, shared: int) -> None:
+        """It resumes after `depth` blocks, though the first group has `shared` of them."""
+
+    @abstractmethod
+    def reserve(self, sequence: Holding, depth: int) -> None:
+        """Take new pages, now that none which it resumes from can be evicted for them."""
+
+    @abstractmethod
+    def forks_at(self, parent: Holding, tokens: int) -> int:
+        """The most tokens, up to `tokens`, that `share` can give a child."""
+
+    @abstractmethod
+    def share(self, parent: Holding, child: Holding, tokens: int) -> None: ...
+
+    def chunk_end(self, sequence: Holding, start: int, end: int) -> int:
+        """Where a chunk must stop that would otherwise run from `start` to `end`."""
+        return end
+
+    @abstractmethod
+    def pages_to_write(self, sequence: Holding, end: int) -> int: ...
+
+    def free_slots(self, sequence: Holding) -> float:
+        """How many more states there would be room for, once `place` has taken this one's."""
+        return float("inf")
+
+    def make_writable(self, sequence: Holding, end: int) -> list[Copy]:
+        return []
+
+    @abstractmethod
+    def place(self, sequence: Holding, end: int, drafts: int, places: Places) -> None:
+        """Fill in its part, for a chunk that ends at `end`. Again if `drafts` are then added."""
+
+    @abstractmethod
+    def drop_drafts(self, sequence: Holding) -> None: ...
+
+    @abstractmethod
+    def fill(self, sequence: Holding) -> None:
+        """`sequence.computed` has grown."""
+
+    @abstractmethod
+    def pages_of(self, sequence: Holding, block: int) -> list[int]:
+        """Its part in a tail that is to be sent. Empty if it is not held."""
+
+    @abstractmethod
+    def landing(self, sequence: Holding, block: int, tokens: int) -> list[int]:
+        """Reserved pages for that block of the tail at `tokens`, which is to be fetched."""
+
+    @abstractmethod
+    def land(self, sequence: Holding, tokens: int) -> None:
+        """All of that tail has arrived, and `sequence.computed` is about to jump there."""
+
+    @abstractmethod
+    def held(self, sequence: Holding) -> list[int]: ...
+
+    @abstractmethod
+    def release(self, sequence: Holding) -> None: ...
+
+    def _find(self, block: BlockHash) -> list[int]:
+        return self._pool.find_prefix(self._names(block))
+
+    def _name(self, pages: list[int], block: BlockHash) -> None:
+        if self._is_named:
+            for page, name in zip(pages, self._names(block), strict=True):
+                if (twin := self._pool.name(page, name, TAIL_DEPTH)) != page:
+                    self._pool.touch([twin])
+
+    def _unused(self, pages: list[int]) -> int:
+        return sum(not self._pool.references(page) for page in pages)

@@ -1,0 +1,80 @@
+"""A resume point is a prefix of the first group, plus its tail: what the other groups need there.
+
+A tail's pages are named after the blocks that they belong to, so there is still one hash chain,
+and whatever stores or moves blocks does the same for them.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+from ..protocol.groups import Groups
+from ..protocol.hashing import BlockHash
+
+# What a tail's page has for a depth: one that no index samples.
+TAIL_DEPTH = 2**30
+
+_SERIAL_BYTES = 4
+
+
+class TailNames:
+    """Of one group."""
+
+    def __init__(self, first_serial: int, pages: int, reach: int) -> None:
+        self.pages, self.reach, self._first_serial = pages, reach, first_serial
+
+    @cached_property
+    def _endings(self) -> list[bytes]:
+        serials = range(self._first_serial, self._first_serial + self.pages)
+        return [serial.to_bytes(_SERIAL_BYTES) for serial in serials]
+
+    def __call__(self, block: BlockHash) -> list[BlockHash]:
+        """They are as long as a block's name, but begin with other bytes of it."""
+        stem = block[_SERIAL_BYTES:]
+        return [stem + ending for ending in self._endings]
+
+
+class Tails:
+    def __init__(self, groups: Groups, block_size: int) -> None:
+        self.names, serial = list[TailNames](), 0
+        for group in groups:
+            self.names.append(TailNames(serial, group.pages, group.reach))
+            serial += group.pages
+        self._block_size = block_size
+        self._unit = block_size if any(group.kind == "state" for group in groups) else 1
+
+    def __bool__(self) -> bool:
+        return bool(self.names)
+
+    def handed_over(self, tokens: int) -> int:
+        """How many of a prompt's `tokens` can be. Snapshots are taken only between blocks."""
+        return tokens - tokens % self._unit
+
+    def resume_depth(self, chain: Sequence[BlockHash], holds: Callable[[BlockHash], bool]) -> int:
+        """How many of the blocks make the longest prefix that has its tail."""
+        depth = len(chain)
+        block, farthest = depth - 1, max((names.reach for names in self.names), default=0)
+        while block >= max(depth - farthest, 0):
+            needed = (names for names in self.names if block >= depth - names.reach)
+            if not all(all(map(holds, names(chain[block]))) for names in needed):
+                depth = block  # every prefix from here to `depth` needs what is missing
+            block -= 1
+        return depth
+
+    def walk(self, start: int, tokens: int) -> Iterator[tuple[int, int]]:
+        """The groups and blocks of the tail at `tokens`, from block `start`, as they travel.
+
+        Block by block, so that a receiver which has a shorter prefix needs only the last of them.
+        """
+        boundary, end = tokens // self._block_size, -(-tokens // self._block_size)
+        for block in range(start, end):
+            for group, names in enumerate(self.names):
+                if block >= boundary - names.reach:
+                    yield group, block
+
+    def of_prefix(self, chain: Sequence[BlockHash]) -> Iterator[BlockHash]:
+        for group, block in self.walk(0, len(chain) * self._block_size):
+            yield from self.names[group](chain[block])
+
+    def of_block(self, block: BlockHash) -> Iterator[BlockHash]:
+        for names in self.names:
+            yield from names(block)
