@@ -18,7 +18,7 @@ from ..checkpoint.config import ModelConfig
 from ..checkpoint.files import find_model
 from ..common.machine import usable_cores
 from ..engine.execution.memory import allocate_pool
-from ..kernels.backend import Backend, Batch
+from ..kernels.backend import FP8, Backend, Batch
 from ..kernels.choice import choose_backend
 from ..kernels.cpu.backend import CpuBackend
 from ..kernels.cpu.library import Call
@@ -77,7 +77,13 @@ def _matrix_shapes(c: ModelConfig) -> list[tuple[int, int]]:
 class Subject:
     """A backend with a model's worth of made-up weights and KV, so that caches cannot hold them."""
 
-    def __init__(self, backend: Backend[Any], checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        backend: Backend[Any],
+        checkpoint: Checkpoint,
+        dtype: torch.dtype,
+        fp8_kv: bool = False,
+    ) -> None:
         self._backend, self._config = backend, (config := checkpoint.family_config)
         self._model = blueprint_of(checkpoint, dummy=True).build(Target(backend, dtype, 2048))
         self._matrices = [
@@ -85,7 +91,9 @@ class Subject:
             for shape in _matrix_shapes(config) * config.num_hidden_layers
         ]
         shape = self._model.kv_shape(max(case.batch()[1] for case in CASES), _BLOCK_SIZE)
-        self._pool = allocate_pool(shape, dtype, _CPU).copy_(torch.randn(shape[1:]))
+        self._pool = allocate_pool(shape, FP8 if fp8_kv else dtype, _CPU).copy_(
+            torch.randn(shape[1:])
+        )
         self._activations = torch.float32 if isinstance(backend, CpuBackend) else dtype
 
     def prepare(self, case: Case) -> Callable[[], Tensor]:
