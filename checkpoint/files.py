@@ -11,7 +11,7 @@ from ..common.errors import StartupError
 from .bucket import SCHEMES, BucketFolder
 from .hub import HubRepo
 
-_TOKENIZER_FILES = [
+TOKENIZER_FILES = [
     "*config.json",
     "tokenizer*",
     "*.jinja",
@@ -21,7 +21,7 @@ _TOKENIZER_FILES = [
     "merges.txt",
 ]
 # What transformers builds a tokenizer from, where there is no tokenizer.json.
-_VOCABULARY_FILES = ["*.model", "*.spm", "*.tiktoken", "*vocab*", "*.codes", "tekken.json"]
+VOCABULARY_FILES = ["*.model", "*.spm", "*.tiktoken", "*vocab*", "*.codes", "tekken.json"]
 # In the order of preference, which is also transformers'.
 _WEIGHT_FILES = [
     "model.safetensors",
@@ -57,8 +57,8 @@ class ModelFiles:
         return next(filter(Path.exists, (self.fetch(name) / name for name in names)), None)
 
     def tokenizer(self) -> Path:
-        folder = self.fetch(*_TOKENIZER_FILES)
-        return folder if (folder / "tokenizer.json").exists() else self.fetch(*_VOCABULARY_FILES)
+        folder = self.fetch(*TOKENIZER_FILES)
+        return folder if (folder / "tokenizer.json").exists() else self.fetch(*VOCABULARY_FILES)
 
     def weights(self, *, only_safetensors: bool = False) -> Path:
         path = self.first_of(n for n in _WEIGHT_FILES if "safetensors" in n or not only_safetensors)

@@ -195,6 +195,12 @@ class NodeFlags:
 
 
 @dataclass(frozen=True)
+class NodeCounts:
+    prefill: Annotated[int, Option(min=0, max=64, help="Prefill nodes.")] = 0
+    decode: Annotated[int, Option(min=1, max=64, help="Decode nodes.")] = 1
+
+
+@dataclass(frozen=True)
 class PortFlags:
     """Peers learn these from the HTTP port, so only a firewall needs them fixed."""
 
@@ -218,9 +224,9 @@ class RankFlags:
 @dataclass(frozen=True)
 class RouterFlags:
     disaggregate: Annotated[Disaggregation, Option(help="When to use a prefill node.")] = "auto"
-    rebalance: Annotated[
-        bool, Option("--rebalance", help="Move nodes to whichever role is the bottleneck.")
-    ] = False
+    rebalance: Annotated[bool, Option(help="Move nodes to whichever role is the bottleneck.")] = (
+        False
+    )
     chat_template: Annotated[
         str | None, Option(help="A Jinja template, or its file, in place of the model's.")
     ] = None
@@ -300,6 +306,9 @@ class RouterFlags:
     queue_timeout: Annotated[
         float | None, Option(min=0, help="Seconds that a request waits for room; then a 429.")
     ] = None
+    trust_node_code: Annotated[
+        bool, Option(help="Run the code of a model that a node with --trust-remote-code brings.")
+    ] = False
     startup_wait: Annotated[float, Option(hidden=True)] = 3.0
     # For a manifest's probes and scrapes: silent until ready, and with the nodes' metrics.
     as_vllm: Annotated[bool, Option(hidden=True)] = False

@@ -26,7 +26,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     def run(**values: Any) -> None:
         for name, value in values.items():
             if isinstance(value, float) and not math.isfinite(value):
-                raise StartupError(f"{_flag(name)} must be a finite number")
+                raise StartupError(f"{flag_of(name)} must be a finite number")
         for name, group in groups.items():
             values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
         command(**values)
@@ -42,7 +42,7 @@ def as_arguments(*groups: Any) -> list[str]:
     arguments = []
     for group in groups:
         for field in dataclasses.fields(group):
-            value, flag = getattr(group, field.name), _flag(field.name)
+            value, flag = getattr(group, field.name), flag_of(field.name)
             if value == field.default:
                 continue
             if isinstance(value, bool):
@@ -56,5 +56,5 @@ def as_arguments(*groups: Any) -> list[str]:
     return arguments
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")

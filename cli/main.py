@@ -23,6 +23,7 @@ from .extras import import_extra
 from .flags import (
     EngineFlags,
     ModelFlags,
+    NodeCounts,
     NodeFlags,
     PortFlags,
     ProcessFlags,
@@ -31,11 +32,22 @@ from .flags import (
 )
 from .groups import with_flag_groups
 from .logs import print_error
+from .model_flags import for_each_model
 from .plan import plan
 from .simulate import simulate
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A folder, a bucket, or a name on the Hugging Face hub.")
+]
+MoreModels = Annotated[
+    list[str] | None, Argument(metavar="[MODEL]...", help="More models, each with its own nodes.")
+]
+OwnFlags = Annotated[
+    list[str] | None,
+    Option("--model-flags", help="'MODEL --flag value ...': flags for one model. Repeatable."),
+]
+RouterFlagsOfNode = Annotated[
+    str, Option(help="'--flag value ...' for the routers that learn the model from this node.")
 ]
 Namespace = Annotated[
     str | None, Option("--kubernetes-namespace", help="Default: the namespace of this pod.")
@@ -69,9 +81,10 @@ def overview(
 @with_flag_groups
 def serve(
     model: Model,
+    more_models: MoreModels = None,
     *,
-    prefill: Annotated[int, Option(min=0, max=64, help="Prefill nodes.")] = 0,
-    decode: Annotated[int, Option(min=1, max=64, help="Decode nodes.")] = 1,
+    counts: NodeCounts,
+    model_flags: OwnFlags = None,
     sample_chat: Annotated[
         bool, Option("--sample-chat", help="When ready, show one chat and a curl line.")
     ] = False,
@@ -84,8 +97,9 @@ def serve(
     """Run a router and its nodes on this machine."""
     from .supervisor.launcher import launch
 
-    roles = ["prefill"] * prefill + ["decode" if prefill else "node"] * decode
-    launch(model, source, roles, process, engine, node, router, sample_chat=sample_chat)
+    groups = counts, source, process, engine, node, router
+    models = for_each_model([model, *(more_models or [])], model_flags or [], groups)
+    launch(models, process, router, sample_chat=sample_chat)
 
 
 def _add_node_command(name: str, role: Role, summary: str) -> None:
@@ -98,10 +112,11 @@ def _add_node_command(name: str, role: Role, summary: str) -> None:
         engine: EngineFlags,
         node: NodeFlags,
         ports: PortFlags,
+        router_flags: RouterFlagsOfNode = "",
     ) -> None:
         from .run_node import run_node
 
-        run_node(role, model, source, process, engine, node, ports)
+        run_node(role, model, source, process, engine, node, ports, router_flags)
 
 
 _add_node_command("prefill", "prefill", "Run one node that computes prompts for other nodes.")
@@ -129,7 +144,9 @@ def follow(
 @with_flag_groups
 def route(
     model: Model,
+    more_models: MoreModels = None,
     *,
+    model_flags: OwnFlags = None,
     node: Annotated[list[str] | None, Option(help="A node's URL. Repeat it for each.")] = None,
     kubernetes_selector: Annotated[
         str | None, Option(help="Use the ready pods with these labels as nodes.")
@@ -143,7 +160,9 @@ def route(
     discovery = _discovery(node, kubernetes_selector, namespace)
     from .run_router import run_router
 
-    run_router(model, source, discovery, process, router)
+    groups = source, process, router
+    models = for_each_model([model, *(more_models or [])], model_flags or [], groups)
+    run_router(models, discovery, process, router)
 
 
 app.command()(batch)

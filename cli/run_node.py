@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ..common.errors import StartupError
@@ -16,6 +17,7 @@ from ..node.followers import Ready, follow, link_over
 from ..node.settings import NodeSettings
 from ..protocol.cluster import Role
 from ..protocol.connection import SECRET_VARIABLE
+from .bundle import Packer, card_of
 from .certificates import cluster_tls
 from .extras import import_extra
 from .flags import EngineFlags, ModelFlags, NodeFlags, PortFlags, ProcessFlags, RankFlags
@@ -36,9 +38,11 @@ def run_node(
     engine: EngineFlags,
     node: NodeFlags,
     ports: PortFlags,
+    router_flags: str = "",
 ) -> None:
     settings = _node_settings(role, model, process, node)
     ranks = RankGroup(model, source, process, engine, node)
+    packer = Packer.of_node(source, process, router_flags)
 
     async def load() -> "Engine":
         nonlocal settings
@@ -47,7 +51,11 @@ def run_node(
             own = await asyncio.to_thread(claim_folder, directory, size, wait_s)
             settings = replace(settings, disk_folder=own)
             ranks.node = replace(node, disk_cache_dir=own)
-        return await ranks.lead(ports.kv_port)
+        checkpoint = await asyncio.to_thread(ranks.open)
+        pack = partial(packer.pack, checkpoint)
+        digest = await asyncio.to_thread(lambda: pack().digest())
+        settings = replace(settings, card=card_of(model, process, digest), pack=pack)
+        return await ranks.lead(checkpoint, ports.kv_port)
 
     async def main(listener: socket.socket, stop: asyncio.Event) -> None:
         if not settings.secret and not bound_address(listener).is_loopback:

@@ -4,25 +4,36 @@ import asyncio
 import os
 import socket
 import sys
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ..cluster.budgets import Budgets, MemoryBudgets
 from ..cluster.discovery import Discovery
 from ..common.errors import StartupError
 from ..common.garbage import settle_memory
-from ..router.fleet import LiveFleet
+from ..protocol.cluster import ModelCard
 from ..router.tenancy.file import TenantFile
 from ..router.tenancy.metrics import TenantMetrics
 from ..router.tenancy.tenancy import Tenancy
+from .bundle import RouterGroups, card_of, unpacked
 from .certificates import cluster_tls, front_tls
 from .extras import import_extra
-from .flags import ModelFlags, ProcessFlags, RouterFlags
+from .flags import ProcessFlags, RouterFlags
+from .model_flags import blaming
 from .process import HttpServer, first_of, new_registry, run_process
+
+if TYPE_CHECKING:
+    from ..router.served import ServedModel
 
 
 def run_router(
-    model: str, source: ModelFlags, discovery: Discovery, process: ProcessFlags, router: RouterFlags
+    models: Mapping[str, RouterGroups],
+    discovery: Discovery,
+    process: ProcessFlags,
+    router: RouterFlags,
 ) -> None:
+    """`process` and `router` hold for the whole router, and for the models that it learns."""
     # transformers loads torch wherever it finds it, which would triple the router's memory.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one text a call: no pool to wake
@@ -31,13 +42,9 @@ def run_router(
     async def main(listener: socket.socket, stop: asyncio.Event) -> None:
         from ..router.api.settings import ApiSettings, parse_origins
         from ..router.app import create_app
-        from ..router.catalog import Catalog
+        from ..router.live_catalog import LiveCatalog
         from .served_model import Shared, open_served_model
 
-        if router.rebalance and router.disaggregate == "never":
-            raise StartupError(
-                "--rebalance would make prefill nodes that --disaggregate never leaves idle"
-            )
         https, tls = front_tls(router), cluster_tls(process)
         redis = None
         if process.redis_url:
@@ -56,27 +63,38 @@ def run_router(
 
             export = Export(router.otlp_traces_endpoint)
 
-        def waiting(tenant: str) -> int:
-            return fleet.queue.admission.shares.waiting_of(tenant)
+        registry, tenancy, shared = new_registry(), None, Shared(tls, redis)
+        tenants = TenantFile(router.tenants, router.api_keys) if router.tenants else None
 
-        registry, tenancy = new_registry(), None
-        if router.tenants:
-            tenants = TenantFile(router.tenants, router.api_keys)
-            name = (process.served_model_name or [model])[0]
-            metrics = TenantMetrics(name, registry, tenants, waiting)
-            tenancy = Tenancy(tenants, _budgets(process.redis_url), metrics)
-        shared = Shared(tls, redis)
+        def open_given() -> dict[ModelCard, "ServedModel"]:
+            given = {}
+            for model, flags in models.items():
+                with blaming(model, models):
+                    given[card_of(model, flags[1])] = open_served_model(model, *flags, shared)
+            return given
+
+        def open_bundle(card: ModelCard, words: list[str], folder: Path) -> "ServedModel":
+            model, flags = unpacked(card, words, folder, process, router)
+            return open_served_model(model, *flags, shared)
+
+        def waiting(model_name: str, tenant: str) -> int:
+            return catalog.waiting(model_name, tenant)
+
         stopping = asyncio.create_task(stop.wait())
-        opening = asyncio.create_task(
-            asyncio.to_thread(open_served_model, model, source, process, router, shared)
-        )
+        opening = asyncio.create_task(asyncio.to_thread(open_given))
         await first_of(opening, stopping)
         if stop.is_set():
             return
 
-        served = opening.result()
-        fleet = served.fleet
-        assert isinstance(fleet, LiveFleet)
+        if tenants:
+            metrics = TenantMetrics(next(iter(opening.result())).name, registry, tenants, waiting)
+            tenancy = Tenancy(tenants, _budgets(process.redis_url), metrics)
+        stored = None
+        if url := router.response_store:
+            from ..router.stored.responses import StoredResponses, StoreSettings
+
+            stored = StoredResponses(StoreSettings(url, router.response_expiry), tenancy)
+        catalog = LiveCatalog(opening.result(), open_bundle, stored)
         api = ApiSettings(
             router.api_keys,
             parse_origins(router.allowed_origins or []),
@@ -84,32 +102,24 @@ def run_router(
             node_headers=router.node_headers,
         )
         tracer = export.tracer if export else None
-        stored = None
-        if url := router.response_store:
-            from ..router.stored.responses import StoredResponses, StoreSettings
-
-            stored = StoredResponses(StoreSettings(url, router.response_expiry), tenancy)
-            background = stored.add(served, fleet.settings.tokenizer_digest)
-        app = create_app(api, Catalog([served]), registry, tenancy, tracer, stored)
+        app = create_app(api, catalog, registry, tenancy, tracer, stored)
         settle_memory()
 
-        upkeep = [asyncio.create_task(fleet.nodes.run(discovery))]
+        upkeep = [asyncio.create_task(catalog.run(discovery))]
         upkeep += [asyncio.create_task(tenancy.run())] if tenancy else []
-        upkeep += [asyncio.create_task(fleet.rebalance())] if router.rebalance else []
-        upkeep += [asyncio.create_task(background.run())] if stored else []
         front: Any = app
         if router.as_vllm:
             from .compat.one_server import WithNodeMetrics, until
 
-            front = WithNodeMetrics(app, registry, lambda: fleet.nodes.urls)
-            await first_of(asyncio.create_task(until(lambda: fleet.ready)), *upkeep, stopping)
+            front = WithNodeMetrics(app, registry, lambda: catalog.finder.urls)
+            await first_of(asyncio.create_task(until(lambda: catalog.ready)), *upkeep, stopping)
         server = HttpServer(front, process.shutdown_timeout, router.idle_timeout, https)
         http = asyncio.create_task(server.serve([listener]))
         await first_of(http, *upkeep, stopping)
-        fleet.leaving = server.should_exit = True
+        catalog.leave()
+        server.should_exit = True
         await first_of(http, *upkeep)
-        if stored:
-            await background.hand_over()
+        await catalog.close()
         if tenancy:
             await tenancy.settle()
         if export:

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry
 from ..checkpoint.adapter import open_adapters
 from ..checkpoint.fingerprint import tokenizer_digest
 from ..checkpoint.opening import open_model
+from ..common.errors import StartupError
 from ..common.tls import Tls
 from ..images.settings import ImageSettings
 from ..protocol.connection import SECRET_VARIABLE
@@ -36,6 +37,10 @@ def open_served_model(
     model: str, source: ModelFlags, process: ProcessFlags, router: RouterFlags, shared: Shared
 ) -> ServedModel:
     """It may download, so it runs off the event loop."""
+    if router.rebalance and router.disaggregate == "never":
+        raise StartupError(
+            "--rebalance would make prefill nodes that --disaggregate never leaves idle"
+        )
     checkpoint = open_model(model, source, "tokenizer")
     names, registry = tuple(process.served_model_name or [model]), CollectorRegistry()
     adapters = open_adapters(process.lora_modules or [], names, source.download_dir)
@@ -47,6 +52,7 @@ def open_served_model(
         tls=shared.tls,
         adapters={name: adapter.digest for name, adapter in adapters.items()},
         disaggregate=router.disaggregate,
+        rebalance=router.rebalance,
         silence_s=router.node_timeout,
         node_wait_s=router.node_wait,
         queue_timeout_s=router.queue_timeout,

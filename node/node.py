@@ -15,6 +15,7 @@ from ..kvtransfer.client import FetchClient
 from ..kvtransfer.disk.keeper import DiskKeeper
 from ..kvtransfer.server import FetchServer
 from ..kvtransfer.settings import FetchSettings
+from ..protocol.bundle import WantBundle
 from ..protocol.cluster import FEATURES, NodeInfo, Rates
 from ..protocol.connection import HANDSHAKE_TIMEOUT_S, Connection
 from ..protocol.images import IMAGES
@@ -25,6 +26,7 @@ from .images import ImageDesk
 from .links import RouterLinks
 from .settings import NodeSettings
 from .storage import Storage
+from .teaching import teach
 
 if TYPE_CHECKING:
     from ..cluster.redis_index import RedisPublisher
@@ -103,6 +105,7 @@ class Node:
             features=[*FEATURES, *[IMAGES] * bool(engine.vision)],
             tower=engine.limits.tower,
             tls=settings.tls is not None,
+            card=settings.card,
         )
 
         self._links = RouterLinks(self.core, self._handle)
@@ -224,7 +227,7 @@ class Node:
         try:
             await connection.accept(self.info.boot_id, self.settings.secret)
             async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-                first = await connection.receive(Watch | Want | Settle)
+                first = await connection.receive(Watch | Want | Settle | WantBundle)
             match first:
                 case Watch():
                     await self._links.serve(connection, first)
@@ -232,6 +235,8 @@ class Node:
                     await self.server.serve(connection, first)
                 case Settle():
                     await self.server.settle(connection, first)
+                case WantBundle():
+                    await teach(connection, self.settings.pack, self.settings.secret)
         except ProtocolError as error:
             log.warning("closed a connection from %s: %s", connection.peer_host, error)
         except OSError:

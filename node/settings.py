@@ -1,10 +1,12 @@
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..common.tls import Tls
 from ..kvtransfer.settings import TransportChoice
-from ..protocol.cluster import Role
+from ..protocol.bundle import Bundle
+from ..protocol.cluster import ModelCard, Role
 
 
 @dataclass(frozen=True)
@@ -20,4 +22,6 @@ class NodeSettings:
     disk_folder: Path | None = None  # this node's own
     disk_cache_gib: float = 0.0
     tls: Tls | None = None
+    card: ModelCard | None = None
+    pack: Callable[[], Bundle] | None = None  # for a router that must learn the model
     boot_id: str = field(default_factory=lambda: secrets.token_hex(8))  # names this one life

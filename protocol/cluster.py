@@ -1,10 +1,10 @@
 """What a node says about itself."""
 
 from hashlib import sha256
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 Role = Literal["prefill", "decode", "both"]
 
@@ -37,6 +37,19 @@ class Fingerprint(Struct, frozen=True):
         )
 
 
+class ModelCard(Struct, frozen=True, kw_only=True):
+    """Which model a process was told to serve."""
+
+    names: Annotated[tuple[str, ...], Meta(min_length=1)]
+    is_named: bool = False  # by `--served-model-name`; otherwise its name is its MODEL
+    source: str  # its MODEL, as a whole path if that is a folder
+    digest: str = ""  # of the bundle that a node can send
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
 class NodeInfo(Struct, frozen=True, kw_only=True):
     """Fixed for the life of a process."""
 
@@ -54,6 +67,7 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     features: list[str] = []
     tier: str = "tuned"  # or general
     tls: bool = False  # on its peer and KV ports
+    card: ModelCard | None = None  # release 0.1 has none
     tower: str = ""  # the digest of its vision tower
 
 

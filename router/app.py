@@ -122,9 +122,9 @@ def _add_operator_routes(
         return json_response({"status": "ok"})
 
     @app.get("/ready")
-    async def ready() -> Response:
-        """200 when a request could be served, and 503 otherwise."""
-        if not catalog.ready:
+    async def ready(model: str | None = None) -> Response:
+        """200 when a request could be served, by any model or by this one, and 503 otherwise."""
+        if not (catalog.ready if model is None else catalog.is_ready(model)):
             raise RequestError("the fleet is not ready", code="not_ready", status=503)
         return json_response({"status": "ready"})
 

@@ -14,23 +14,32 @@ class Catalog:
     """The first model answers the requests that name none."""
 
     def __init__(self, models: Iterable[ServedModel]) -> None:
-        self._models = {model.name: model for model in models}
+        self._models = list(models)
 
     def __iter__(self) -> Iterator[ServedModel]:
-        return iter(list(self._models.values()))  # a scrape may come from another thread
-
-    @property
-    def first(self) -> ServedModel:
-        return next(iter(self))
+        return iter(self._models)
 
     @property
     def ready(self) -> bool:
         """One model's outage must not take the router, and so the others, out of service."""
         return any(model.fleet.ready for model in self)
 
+    def is_ready(self, name: str) -> bool:
+        return any(name in model.names and model.fleet.ready for model in self)
+
     def describe(self) -> dict[str, Any]:
-        """The body of `/cluster`."""
-        return self.first.fleet.describe()
+        """The body of `/cluster`: the first model's settings, every node, and each model."""
+        fleets = {model: model.fleet.describe() for model in self}
+        return next(iter(fleets.values())) | {
+            "waiting": sum(fleet.get("waiting", 0) for fleet in fleets.values()),
+            "nodes": [node for fleet in fleets.values() for node in fleet["nodes"]],
+            "models": [
+                fleet
+                | {"names": model.names, "ready": model.fleet.ready}
+                | {"nodes": [node["url"] for node in fleet["nodes"]]}
+                for model, fleet in fleets.items()
+            ],
+        }
 
 
 @dataclass(eq=False)

@@ -49,19 +49,14 @@ class LiveFleet:
         self.nodes.on_change = self.queue.stir
         self.metrics.waiting.set_function(lambda: self.queue.admission.waiting)
         self.leaving = False
-        self._started = self._rebalancing = False
+        self._rebalancing = False
         self._heard_of: dict[str, str] = {}
         self.resolver = AdapterResolver(folder) if (folder := settings.adapter_folder) else None
         self.typical_output = TypicalOutput()
 
     @property
     def ready(self) -> bool:
-        nodes = self.nodes
-        if not self._started and nodes.first_link_at is not None:
-            waited_s = asyncio.get_running_loop().time() - nodes.first_link_at
-            complete = len(nodes.links) >= len(nodes.urls)
-            self._started = complete or waited_s > self.settings.startup_wait_s
-        return self._started and not self.leaving and any(not v.leaving for v in nodes.links)
+        return not self.leaving and any(not view.leaving for view in self.nodes.links)
 
     @property
     def context_tokens(self) -> int:
@@ -125,10 +120,13 @@ class LiveFleet:
     async def rebalance(self) -> None:
         """Roles take seconds to follow the load, so idle prefill nodes are borrowed meanwhile."""
         rebalancer, self._rebalancing = Rebalancer(), True
-        while True:
-            await asyncio.sleep(SAMPLE_S)
-            if change := rebalancer.sample(self.nodes.links):
-                self.nodes.links[change[0]].send(Assign(change[1]))
+        try:
+            while True:
+                await asyncio.sleep(SAMPLE_S)
+                if change := rebalancer.sample(self.nodes.links):
+                    self.nodes.links[change[0]].send(Assign(change[1]))
+        finally:
+            self._rebalancing = False
 
     def describe(self) -> dict[str, Any]:
         index = "memory" if self._redis is None else "redis" if self._redis.up else "redis (down)"
@@ -139,7 +137,6 @@ class LiveFleet:
             "index": index,
             "waiting": self.queue.admission.waiting,
             "nodes": [self._describe(view) for view in nodes],
-            "unavailable": dict(self.nodes.problems),
         }
 
     def _describe(self, view: NodeView) -> dict[str, Any]:
@@ -147,6 +144,7 @@ class LiveFleet:
             "url": view.url,
             **msgspec.to_builtins(view.info),
             **msgspec.to_builtins(view.load),
+            "model": self.settings.model_name,
             "role": view.info.role,
             "leaving": view.leaving,
             "kv_usage": view.load.active_blocks / view.info.num_blocks,

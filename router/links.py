@@ -1,21 +1,15 @@
-"""The router's links: one to each node that discovery names, opened again whenever it is lost."""
+"""The router's links to the nodes of one model."""
 
 import asyncio
 import logging
-import ssl
 from collections.abc import Callable
 from contextlib import closing
 from typing import Literal, Protocol
 
-import httpx
-import msgspec
-
-from ..cluster.discovery import Discovery
 from ..cluster.index import MemoryIndex
-from ..common.errors import ProtocolError, StartupError
-from ..common.http import peer_client
+from ..common.errors import ProtocolError
 from ..protocol.cluster import NodeInfo
-from ..protocol.connection import INFO_PATH, VERSION, Connection, proof_of
+from ..protocol.connection import Connection
 from ..protocol.messages import Address, Holdings, ImageWanted, Output, Report, ToRouter, Watch
 from .images import HeldFiles
 from .settings import FleetSettings
@@ -26,7 +20,6 @@ log = logging.getLogger(__name__)
 
 Loss = Literal["died", "frozen", "dropped", "drained"]
 _FROM_NODE = ToRouter | ImageWanted
-_RETRY_S = 0.1, 1.0
 _HEAR_S = 30.0  # a node lists all its blocks each time that it is asked anew
 
 
@@ -50,31 +43,16 @@ class Link:
 class NodeLinks:
     def __init__(self, settings: FleetSettings, *, holdings: bool) -> None:
         self.links: dict[NodeView, Link] = {}
-        self.urls: frozenset[str] = frozenset()
-        self.problems: dict[str, str] = {}  # why a URL has no link
         self.index = MemoryIndex()
-        self.first_link_at: float | None = None
         self.decode_context = 0  # the longest sequence that a decode node holds
         self.on_change: Callable[[], None] = lambda: None  # a node has reported, or has gone
         self._settings, self._holdings = settings, holdings
         self._missed_at: dict[NodeView, float] = {}  # by Redis
-        self._keepers: dict[str, asyncio.Task[None]] = {}
         self._boot_ids: set[str] = set()  # of the nodes that have a link, or are about to
 
-    async def run(self, discovery: Discovery) -> None:
-        headers = {"authorization": f"Bearer {proof_of(self._settings.secret, INFO_PATH)}"}
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        http = peer_client(timeout_s=3, headers=headers, limits=limits)
-        try:
-            async with http, asyncio.TaskGroup() as tasks:
-                async for self.urls in discovery.watch():
-                    for view in self.links:
-                        view.retired = view.url not in self.urls
-                    for url in sorted(self.urls - self._keepers.keys()):
-                        self._keepers[url] = tasks.create_task(self._keep(url, http))
-                await asyncio.Future()
-        except* StartupError as errors:  # discovery's; out of its group, it is shown as one line
-            raise errors.exceptions[0] from None
+    @property
+    def in_use(self) -> bool:
+        return bool(self._boot_ids)
 
     def hear_from(self, views: list[NodeView]) -> None:
         """Have the nodes that Redis lacks fill the in-memory index, for some time to come."""
@@ -92,64 +70,31 @@ class NodeLinks:
             self.index.drop(view.boot_id)
             link.send(Watch(holdings))
 
-    async def _keep(self, url: str, http: httpx.AsyncClient) -> None:
-        delay_s, longest_s = _RETRY_S
-        while url in self.urls:
-            try:
-                await self._link(url, await self._describe(url, http))
-                delay_s = _RETRY_S[0]
-            except (OSError, httpx.HTTPError, msgspec.DecodeError) as error:
-                self._note_problem(url, error)
-                await asyncio.sleep(delay_s)
-                if self.first_link_at is not None and self.links:
-                    delay_s = min(delay_s * 1.05, longest_s)
-        del self._keepers[url]
-        self.problems.pop(url, None)
-
-    def _note_problem(self, url: str, error: Exception) -> None:
-        problem = str(error) or type(error).__name__
-        if problem != self.problems.get(url):
-            if isinstance(error, ProtocolError | msgspec.DecodeError | ssl.SSLError):
-                log.warning("not using %s: %s", url, problem)
-            elif isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | OSError):
-                log.info("cannot reach %s, and will keep trying: %s", url, problem)
-        self.problems[url] = problem
-
-    async def _describe(self, url: str, http: httpx.AsyncClient) -> NodeInfo:
-        reply = await http.get(url + INFO_PATH)
-        if reply.status_code == 503:
-            raise httpx.HTTPError("it is loading its model")
-        if reply.status_code == 404:
-            raise ProtocolError(f"it is not a node that speaks protocol version {VERSION}")
-        if reply.is_error:
-            raise ProtocolError(f"it answers {reply.status_code} {reply.text[:200]!r}")
-        info = msgspec.json.decode(reply.content, type=NodeInfo)
-        if info.fingerprint.tokenizer != self._settings.tokenizer_digest:
-            raise ProtocolError("its tokenizer differs from the router's")
-        if info.tls != (self._settings.tls is not None):
-            raise ProtocolError(
-                f"only the {'node' if info.tls else 'router'} has --cluster-tls-dir"
-            )
-        return info
-
     async def _call(self, address: Address) -> Connection:
         return await Connection.open(address, self._settings.secret, self._settings.tls)
 
-    async def _link(self, url: str, info: NodeInfo) -> None:
-        address = Address(httpx.URL(url).host, info.peer_port, info.boot_id)
+    async def link(
+        self, url: str, address: Address, info: NodeInfo, joined: Callable[[NodeView], None]
+    ) -> None:
+        """Returns when the link is lost, and raises an `OSError` if it never came about."""
         if info.boot_id in self._boot_ids:
             raise ProtocolError("that node is already linked under another URL")
         self._boot_ids.add(info.boot_id)
         try:
             with closing(await self._call(address)) as connection:
                 connection.send(Watch(self._holdings))
-                await self._listen(url, address, info, connection)
+                await self._listen(url, address, info, connection, joined)
         finally:
             self._boot_ids.remove(info.boot_id)
             self.index.drop(info.boot_id)
 
     async def _listen(
-        self, url: str, address: Address, info: NodeInfo, connection: Connection
+        self,
+        url: str,
+        address: Address,
+        info: NodeInfo,
+        connection: Connection,
+        joined: Callable[[NodeView], None],
     ) -> None:
         link: Link | None = None
         try:
@@ -163,9 +108,11 @@ class NodeLinks:
                         if link:
                             link.files.answer(message)
                     else:
-                        link = link or self._join(
-                            NodeView(url, address, info, message.load), connection
-                        )
+                        if link is None:
+                            link = self._join(
+                                NodeView(url, address, info, message.load), connection
+                            )
+                            joined(link.view)
                         self._deliver(link, message)
         except OSError as error:
             if link is None:
@@ -180,14 +127,11 @@ class NodeLinks:
                 listener.on_lost(loss)
 
     def _join(self, view: NodeView, connection: Connection) -> Link:
-        about = view.info.role, view.info.tier, view.info.kernels
-        log.info("%s joined: role %s, %s tier, %s kernels", view.url, *about)
+        about = view.info.role, view.info.tier, view.info.kernels, self._settings.model_name
+        log.info("%s joined: role %s, %s tier, %s kernels, model %r", view.url, *about)
         for other in {node.fingerprint: node for node in self.links}.values():
             if differences := view.info.fingerprint.differences(other.info.fingerprint):
                 log.warning("%s is never paired with %s: %s", view.url, other.url, differences)
-        self.problems.pop(view.url, None)
-        self.first_link_at = self.first_link_at or asyncio.get_running_loop().time()
-        view.retired = view.url not in self.urls
         self.links[view] = Link(view, connection)
         self._measure_context()
         return self.links[view]

@@ -24,6 +24,7 @@ class Menu:
     """What one key may ask for now. It is made on the event loop, and any thread may read it."""
 
     def __init__(self, models: Iterable[ServedModel], bill: Bill | None) -> None:
+        self._bill = bill
         contexts = {model: model.fleet.context_tokens for model in models}
         offers: dict[str, Offer] = {}
         for model, context in contexts.items():
@@ -52,6 +53,8 @@ class Menu:
         if not self.offers:
             raise _not_found("this server has no model that this key may use")
         if offer := self.offers.get(asked or next(iter(self.offers))):
+            if self._bill:
+                self._bill.move_to(offer.model.name)
             return offer
         names = list(self.offers)
         listed = ", ".join(names[:_NAMES_IN_AN_ERROR]) + ", ..." * (len(names) > _NAMES_IN_AN_ERROR)

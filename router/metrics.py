@@ -41,6 +41,8 @@ class Latencies(Collector):
 
 class RouterMetrics:
     def __init__(self, model_name: str, registry: CollectorRegistry) -> None:
+        self.model_name = model_name
+
         def histogram(name: str, meaning: str, *labels: str) -> Histogram:
             names = ["model_name", *labels]
             return Histogram(name, meaning, names, buckets=LATENCY_BUCKETS_S, registry=registry)

@@ -76,6 +76,7 @@ class RequestRecord:
         seconds = self._phases_s | {"decode": self._last_at - self._first_at, "total": total_s}
         fields = {
             "id": self._caller.request_id,
+            "model": metrics.model_name,
             "tenant": self._caller.bill and self._caller.bill.tenant.name,
             "gateway_id": self._caller.gateway_id,
             "traceparent": self._caller.traceparent,

@@ -18,6 +18,7 @@ class FleetSettings:
     adapter_folder: "AdapterFolder | None" = None
     adapters: dict[str, str] = field(default_factory=dict)  # digests, by name
     disaggregate: Disaggregation = "auto"
+    rebalance: bool = False
     silence_s: float = 4.0  # a node that says nothing for this long is given up
     node_wait_s: float = 20.0  # how long a request waits when no node can take it
     queue_timeout_s: float | None = None  # how long a new request waits for room

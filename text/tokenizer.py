@@ -56,7 +56,7 @@ class Tokenizer:
         """
         loaded, backend = load_tokenizer(folder, trust_remote_code)
         if chat_template is not None:
-            loaded.chat_template = _read_template(chat_template)
+            loaded.chat_template = read_template(chat_template)
         loaded.chat_template = loaded.chat_template or _built_in_template(folder, tool_call_parser)
         named = loaded.chat_template or {}  # one template, or several by name
         sources = list(named.values()) if isinstance(named, dict) else [named]
@@ -101,7 +101,7 @@ def _built_in_template(folder: Path, tool_call_parser: str | None) -> str | None
     return DEEPSEEK_V32_TEMPLATE if "deepseek_v32" in (model_type, tool_call_parser) else None
 
 
-def _read_template(value: str) -> str:
+def read_template(value: str) -> str:
     if "{{" in value or "{%" in value:
         return value
     try:

@@ -48,7 +48,7 @@ def rewritten(
 ) -> list[str]:
     """`arguments` start with the command's name. Only one that takes a model is touched."""
     every = {
-        name: {option.opts[0][2:]: option for option in command.params if option.name != "model"}
+        name: {option.opts[0][2:]: option for option in command.params if option.opts[0][0] == "-"}
         for name, command in commands.items()
         if any(each.name == "model" and each.opts == ["model"] for each in command.params)
     }

@@ -6,15 +6,14 @@ import os
 import secrets
 import signal
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 import httpx
 
-from ...checkpoint.opening import open_model, pinned
 from ...common.errors import StartupError
 from ...common.http import peer_client
-from ...common.machine import usable_cores
 from ...common.sockets import http_url, listen, local_host
 from ...protocol.connection import SECRET_VARIABLE
 from ..flags import (
@@ -22,31 +21,25 @@ from ..flags import (
     IDLE_TIMEOUT_VARIABLE,
     REDIS_URL_VARIABLE,
     RESPONSE_STORE_VARIABLE,
-    EngineFlags,
-    ModelFlags,
-    NodeFlags,
     ProcessFlags,
     RouterFlags,
 )
 from ..groups import as_arguments
 from ..logs import LogRelay, configure_logging
+from ..model_flags import ROUTER_WIDE, only
 from .child import Child
+from .models import LOOPBACK, ServeGroups, as_child, plan_models
 
 log = logging.getLogger(__name__)
 
-_LOOPBACK = "127.0.0.1"
 _BACKOFF_S = 0.25, 30.0
 _STABLE_AFTER_S = 60.0
 _EXIT_MARGIN_S = 2.0
 
 
 def launch(
-    model: str,
-    source: ModelFlags,
-    roles: list[str],
+    models: Mapping[str, ServeGroups],
     process: ProcessFlags,
-    engine: EngineFlags,
-    node: NodeFlags,
     router: RouterFlags,
     *,
     sample_chat: bool,
@@ -55,10 +48,7 @@ def launch(
     if sample_chat and router.tenants and not router.api_keys:
         raise StartupError("--sample-chat needs an --api-key of its own beside --tenants")
     front = listen(process.host, process.port)
-    # The nodes fetch the weights, since only they can tell whether the model will run.
-    checkpoint = open_model(model, source, "tokenizer")
-    checkpoint.resolve_max_model_len(process.max_model_len)
-    same_files = pinned(source, checkpoint)
+    planned = plan_models(models)
 
     # Secrets travel in the environment, which other users cannot list as they can arguments.
     private = {
@@ -69,20 +59,21 @@ def launch(
     environment = os.environ | {name: value for name, value in private.items() if value}
     environment[SECRET_VARIABLE] = os.environ.get(SECRET_VARIABLE) or secrets.token_hex(32)
     environment.pop(IDLE_TIMEOUT_VARIABLE, None)  # a flag at its default is not passed on
-    names = process.served_model_name or [model]
-    shared = replace(process, host=_LOOPBACK, served_model_name=names, redis_url=None)
-    threads = engine.threads or max(usable_cores() // len(roles), 1)
-    engine = replace(engine, threads=threads, node_count=len(roles))
 
     nodes = []
-    for index, role in enumerate(roles):
-        placed = replace(engine, node_index=index)
-        arguments = [role, *as_arguments(same_files, shared, placed, node), "--", model]
-        quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} if index else {}  # they share one download
-        nodes.append(Child(role, arguments, environment | quiet, listen(_LOOPBACK, 0)))
+    for model in planned:
+        for index, arguments in enumerate(model.nodes):
+            quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} if index else {}  # one download is shared
+            nodes.append(Child(arguments[0], arguments, environment | quiet, listen(LOOPBACK, 0)))
     public = replace(router, api_key=None, response_store=None, startup_wait=1e9)
-    flags = as_arguments(same_files, shared, public)
-    arguments = ["router", *flags, *(f"--node={_url(child)}" for child in nodes), "--", model]
+    arguments = [
+        "router",
+        *as_arguments(*only((as_child(process), public), ROUTER_WIDE)),
+        *(f"--model-flags={model.router_flags}" for model in planned),
+        *(f"--node={_url(child)}" for child in nodes),
+        "--",
+        *models,
+    ]
     # The router logs a request as it ends, which is before the sample chat has ended its line.
     chat_log = LogRelay() if sample_chat else None
     log_fd = chat_log.sink if chat_log else None
@@ -91,7 +82,9 @@ def launch(
         Child("router", arguments, environment, front, log_fd=log_fd), nodes, scheme
     )
     key = next(iter(router.api_keys), None)
-    asyncio.run(launcher.run(process.shutdown_timeout, chat_log, names[0], key))
+    asyncio.run(
+        launcher.run(process.shutdown_timeout, chat_log, [model.name for model in planned], key)
+    )
 
 
 class _Launcher:
@@ -102,7 +95,7 @@ class _Launcher:
         self._error: str | None = None
 
     async def run(
-        self, grace_s: float, chat_log: LogRelay | None, model: str, api_key: str | None
+        self, grace_s: float, chat_log: LogRelay | None, names: list[str], api_key: str | None
     ) -> None:
         if chat_log:
             asyncio.get_running_loop().add_reader(chat_log.source, chat_log.pass_on)
@@ -110,7 +103,7 @@ class _Launcher:
             if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt, number)
         keepers = [asyncio.create_task(self._keep(child)) for child in (*self._nodes, self._router)]
-        greeter = asyncio.create_task(self._greet(chat_log, model, api_key))
+        greeter = asyncio.create_task(self._greet(chat_log, names, api_key))
         await self._stop.wait()
         greeter.cancel()
         if self._ready:  # the router first: it needs the nodes to finish its streams
@@ -154,7 +147,9 @@ class _Launcher:
                 await asyncio.wait_for(self._stop.wait(), delay_s)
             delay_s = min(2 * delay_s, longest_s)
 
-    async def _greet(self, chat_log: LogRelay | None, model: str, api_key: str | None) -> None:
+    async def _greet(
+        self, chat_log: LogRelay | None, names: list[str], api_key: str | None
+    ) -> None:
         url = _url(self._router, self._scheme)
         # The port is our own, and the certificate names the address that clients use, not this one.
         async with peer_client(timeout_s=60, base_url=url, verify=False) as http:
@@ -162,11 +157,11 @@ class _Launcher:
                 await asyncio.sleep(0.02)
                 with suppress(httpx.HTTPError):
                     self._ready = (await http.get("/ready")).is_success
-            log.info("ready: %s/v1 serves %s", url, model)
+            log.info("ready: %s/v1 serves %s", url, ", ".join(names))
             if chat_log:
                 from .sample_chat import show_sample_chat
 
-                await show_sample_chat(http, model, api_key, chat_log)
+                await show_sample_chat(http, names[0], api_key, chat_log)
 
 
 async def _terminate(children: list[Child], grace_s: float) -> None:

@@ -35,9 +35,8 @@ class RankGroup:
     followers: list[Follower] = field(default_factory=list)
     watchers: list[asyncio.Task[NoReturn]] = field(default_factory=list)  # raise if one exits
 
-    async def lead(self, kv_port: int) -> "Engine":
+    async def lead(self, checkpoint: Checkpoint, kv_port: int) -> "Engine":
         """Start the other ranks. The result's runner takes them through each of its steps."""
-        checkpoint = await asyncio.to_thread(self.open)
         if self.node.tensor_parallel_size == 1:
             return await asyncio.to_thread(self.load, checkpoint, RankFlags())
         rendezvous = listen("127.0.0.1", 0)

@@ -52,8 +52,8 @@ def rank_settings(settings: EngineSettings, rank: int, size: int) -> EngineSetti
     return replace(
         settings,
         threads=max((settings.threads or usable_cores()) // size, 1),
-        node_index=settings.node_index * size + rank,
-        node_count=settings.node_count * size,
+        node_index=settings.node_index + rank,
+        node_count=max(settings.node_count, size),
     )
 
 

@@ -34,7 +34,7 @@ class Background:
         tenancy: Tenancy | None,
         takeovers: Counter,
     ) -> None:
-        self._store, self._model, self._tenancy, self._takeovers = store, model, tenancy, takeovers
+        self._store, self.model, self._tenancy, self._takeovers = store, model, tenancy, takeovers
         self._fleet = model.fleet
         self.running: set[asyncio.Task[None]] = set()
 
@@ -80,8 +80,8 @@ class Background:
         request_id = lease.response_id.removeprefix("resp_")
         try:
             request = msgspec.json.decode(stored.request, type=Request)
-            tenancy = self._tenancy
-            bill = tenancy.reopen_bill(lease.tenant, len(request.prompt)) if tenancy else None
+            tenancy, prepaid = self._tenancy, len(request.prompt)
+            bill = tenancy.reopen_bill(lease.tenant, self.model.name, prepaid) if tenancy else None
             caller = Caller(request_id, None, bill=bill)
             work = await asyncio.to_thread(self._rebuild, stored, request, caller)
         except Exception as cause:
@@ -93,10 +93,8 @@ class Background:
 
     def _rebuild(self, stored: Unfinished, request: Request, caller: Caller) -> Work:
         # It serves only to read replies: the stored request has the prompt, images and limits.
-        builder = replace(self._model.builder, context_tokens=2**31, pictures={})
-        context = Context(
-            builder, "", caller.request_id, history=stored.history, served=self._model
-        )
+        builder = replace(self.model.builder, context_tokens=2**31, pictures={})
+        context = Context(builder, "", caller.request_id, history=stored.history, served=self.model)
         reply = prepare(parse_body(stored.body, ResponsesRequest), context)
         # Made anew, it would have another seed, and perhaps another date in its prompt.
         reply.jobs = [replace(reply.jobs[0], request=request)]

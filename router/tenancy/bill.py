@@ -8,9 +8,10 @@ from .tenant import Tenant
 
 @dataclass
 class Account:
-    """One tenant's tokens in this router. It outlasts any change to the file."""
+    """One tenant's tokens of one model in this router. It outlasts any change to the file."""
 
     on_first_token: Callable[[float], None] = lambda seconds: None
+    on_end: Callable[[int], None] = lambda status: None  # of an HTTP request
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -25,6 +26,12 @@ class Bill:
     account: Account
     prepaid: int = 0
     refundable: bool = True  # not once its prompt may be sent after the HTTP request has ended
+    account_of: Callable[[str], Account] | None = None  # the tenant's, by model
+
+    def move_to(self, model_name: str) -> None:
+        """Until a request has been read, it counts for the router's first model."""
+        if self.account_of:
+            self.account = self.account_of(model_name)
 
     def prompt_sent(self, tokens: int) -> None:
         covered = min(tokens, self.prepaid)

@@ -1,6 +1,7 @@
 """Usage by tenant, for Prometheus."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -19,10 +20,10 @@ class TenantMetrics(Collector):
         model_name: str,
         registry: CollectorRegistry,
         file: TenantFile,
-        waiting: Callable[[str], int],
+        waiting: Callable[[str, str], int],  # by model and tenant
     ) -> None:
         self._model_name, self._file, self._waiting = model_name, file, waiting
-        self._accounts: dict[str, Account] = {}
+        self._accounts: dict[str, dict[str, Account]] = {}  # by tenant, then by model
         self._requests = Counter(
             "batonkv_tenant_requests", "HTTP requests.", [*_LABELS, "status"], registry=registry
         )
@@ -35,16 +36,20 @@ class TenantMetrics(Collector):
         )
         registry.register(self)
 
-    def account(self, tenant: str) -> Account:
-        if tenant not in self._accounts:
-            first_token = self._first_token.labels(self._model_name, tenant)
-            self._accounts[tenant] = Account(first_token.observe)
+    def account(self, tenant: str, model_name: str | None = None) -> Account:
+        """Any thread may call it."""
+        accounts, name = self._accounts.setdefault(tenant, {}), model_name or self._model_name
+        if name not in accounts:
+            requests = partial(self._requests.labels, name, tenant)
             for status in (200, 429):  # a rate misses the count with which a series begins
-                self._requests.labels(self._model_name, tenant, status)
-        return self._accounts[tenant]
+                requests(status)
+            first_token = self._first_token.labels(name, tenant)
+            accounts.setdefault(name, Account(first_token.observe, lambda s: requests(s).inc()))
+        return accounts[name]
 
-    def ended(self, tenant: str, status: int) -> None:
-        self._requests.labels(self._model_name, tenant, status).inc()
+    def accounts(self, tenant: str) -> list[Account]:
+        self.account(tenant)  # so that a tenant has its series before its first request
+        return list(self._accounts[tenant].values())
 
     def collect(self) -> Iterator[Metric]:
         tokens = CounterMetricFamily(
@@ -53,11 +58,12 @@ class TenantMetrics(Collector):
         waiting = GaugeMetricFamily(
             "batonkv_tenant_requests_waiting", "Requests waiting for room.", labels=_LABELS
         )
-        for tenant, account in self._accounts.copy().items():  # this is not the event loop
-            tokens.add_metric([self._model_name, tenant, "prompt"], account.prompt_tokens)
-            tokens.add_metric([self._model_name, tenant, "cached"], account.cached_tokens)
-            tokens.add_metric([self._model_name, tenant, "output"], account.output_tokens)
-            waiting.add_metric([self._model_name, tenant], self._waiting(tenant))
+        for tenant, accounts in self._accounts.copy().items():  # this is not the event loop
+            for model, account in accounts.copy().items():
+                tokens.add_metric([model, tenant, "prompt"], account.prompt_tokens)
+                tokens.add_metric([model, tenant, "cached"], account.cached_tokens)
+                tokens.add_metric([model, tenant, "output"], account.output_tokens)
+                waiting.add_metric([model, tenant], self._waiting(model, tenant))
         ok = GaugeMetricFamily(
             "batonkv_tenants_file_ok", "0 while the file is broken.", labels=["model_name"]
         )

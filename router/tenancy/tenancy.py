@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from functools import partial
 
 from ...cluster.budgets import Balance, Budgets
 from ...common.errors import RequestError
@@ -19,18 +20,21 @@ class Tenancy:
 
     def open_bill(self, keys: list[bytes]) -> Bill | None:
         tenant = self._file.owner(keys)
-        return Bill(tenant, self._metrics.account(tenant.name)) if tenant else None
+        if not tenant:
+            return None
+        account_of = partial(self._metrics.account, tenant.name)
+        return Bill(tenant, account_of(), account_of=account_of)
 
-    def reopen_bill(self, name: str, prepaid: int) -> Bill:
+    def reopen_bill(self, name: str, model_name: str, prepaid: int) -> Bill:
         """For a request whose prompt was paid for on another router."""
         for tenant in (OPERATOR, *self._file.tenants):
             if tenant.name == name:
-                return Bill(tenant, self._metrics.account(name), prepaid)
+                return Bill(tenant, self._metrics.account(name, model_name), prepaid)
         raise RequestError(f"{name} is no longer a tenant", status=403)
 
     def close_bill(self, bill: Bill, status: int) -> None:
         bill.close()
-        self._metrics.ended(bill.tenant.name, status)
+        bill.account.on_end(status)
 
     async def prepay(self, bill: Bill, tokens: int, headers: dict[str, str]) -> None:
         """Take a request's prompts from the limit, or refuse it. Adds to the reply's headers."""
@@ -67,16 +71,20 @@ class Tenancy:
     async def settle(self) -> None:
         """Count what running requests have generated, so that other routers see it."""
         for tenant in self._file.tenants:
-            account = self._metrics.account(tenant.name)
             if not tenant.tokens_per_minute:
-                account.unsettled = 0
-            elif account.unsettled:
+                self._take_unsettled(tenant)
+            elif any(account.unsettled for account in self._metrics.accounts(tenant.name)):
                 await self._spend(tenant, tenant.tokens_per_minute, 0)
 
     async def _spend(self, tenant: Tenant, limit: int, asked: int) -> Balance | None:
-        account = self._metrics.account(tenant.name)
-        used, account.unsettled = account.unsettled, 0
-        return await self._budgets.spend(tenant.name, limit, used, asked)
+        return await self._budgets.spend(tenant.name, limit, self._take_unsettled(tenant), asked)
+
+    def _take_unsettled(self, tenant: Tenant) -> int:
+        """A tenant has one limit for all models."""
+        tokens = 0
+        for account in self._metrics.accounts(tenant.name):
+            tokens, account.unsettled = tokens + account.unsettled, 0
+        return tokens
 
 
 def _limit_headers(limit: int, balance: Balance) -> dict[str, str]:

@@ -67,7 +67,7 @@ def test_a_node_that_is_named_twice_keeps_its_place_in_the_index():
         with patch("asyncio.open_connection", lambda _, port, **tls: connect(host, port, **tls)):
             fleet = await rig.router()
             await rig.ask(fleet, request())
-            await until(lambda: fleet.nodes.problems)
+            await until(lambda: fleet.finder.problems)
             await asyncio.sleep(5)
         probes = Probes.of(chain_hashes(root_hash(), PROMPT, 16), 16)
         assert fleet.nodes.index.lookup(probes, [node.info.boot_id]) == {node.info.boot_id: 32}

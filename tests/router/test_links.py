@@ -6,11 +6,11 @@ from unittest.mock import Mock
 import httpx
 
 from batonkv.common.http import PeerTransport
-from batonkv.router.links import NodeLinks
+from batonkv.router.finder import NodeFinder
 
 
 def test_a_node_that_dies_as_it_accepts_is_only_tried_again(monkeypatch):
-    url, links, attempts = "http://127.0.0.1:1", NodeLinks(Mock(), holdings=True), []
+    url, links, attempts = "http://127.0.0.1:1", NodeFinder("", Mock()), []
 
     async def reset(transport, request):
         attempts.append(links.problems.get(url))

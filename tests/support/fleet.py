@@ -133,11 +133,14 @@ def cached_tokens(reply):
 class Process(Server):
     """One `batonkv` command. As a context manager, it is killed at the end."""
 
-    def __init__(self, command, model, *flags, port=None, env=None, imports=None):
+    def __init__(
+        self, command, model, *flags, port=None, env=None, imports=None, names=(MODEL_NAME,)
+    ):
         self.port = port or free_port()
         super().__init__(f"http://127.0.0.1:{self.port}")
         handle, self._log = tempfile.mkstemp(suffix=".log")
-        arguments = [command, model, "--port", self.port, "--served-model-name", MODEL_NAME, *flags]
+        arguments = [command, model, "--port", self.port, *flags]
+        arguments[4:4] = [f"--served-model-name={name}" for name in names]
         if any(not name.startswith("BATONKV_") for name in env or {}):
             imports = None  # a library may read it on import
         env = os.environ | NIXL_ON_LOOPBACK | (env or {})

@@ -20,8 +20,8 @@ from batonkv.node.settings import NodeSettings
 from batonkv.node.storage import Storage
 from batonkv.protocol.cluster import Fingerprint
 from batonkv.router.contract import Caller
+from batonkv.router.finder import NodeFinder
 from batonkv.router.fleet import LiveFleet
-from batonkv.router.links import NodeLinks
 from batonkv.router.settings import FleetSettings
 from batonkv.router.tenancy.bill import Account, Bill
 from batonkv.router.tenancy.tenant import Tenant
@@ -104,7 +104,12 @@ class Rig:
         self.routers.append(fleet := LiveFleet(settings, CollectorRegistry(), redis))
         urls = frozenset(f"http://{host}" for host in self.nodes)
         fleet.process = SimProcess("router")
-        fleet.process.start(fleet.nodes.run(StaticDiscovery(urls)))
+
+        async def find_home(address, info):
+            return fleet.nodes
+
+        fleet.finder = NodeFinder(settings.secret, find_home)
+        fleet.process.start(fleet.finder.run(StaticDiscovery(urls)))
         await self.linked()
         return fleet
 
@@ -184,7 +189,7 @@ class Rig:
         yield patch("asyncio.start_server", self.network.start_server)
         yield patch("batonkv.node.node.FetchSettings", partial(FetchSettings, **self._leases))
         yield patch("httpx.AsyncClient", lambda **_: nullcontext())
-        yield patch.object(NodeLinks, "_describe", describe)
+        yield patch.object(NodeFinder, "_describe", describe)
         yield patch.object(MemoryIndex, "apply", apply)
 
 
