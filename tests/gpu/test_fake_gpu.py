@@ -20,6 +20,7 @@ from batonkv.common.errors import StartupError
 from batonkv.engine import engine
 from batonkv.engine.execution import capture, runner
 from batonkv.engine.settings import EngineSettings
+from batonkv.kernels import low_rank_choice
 from batonkv.kernels.backend import Experts
 from batonkv.kernels.choice import choose_backend
 from batonkv.layers.weights import RandomWeights
@@ -216,6 +217,22 @@ def test_quantised_matrices_can_be_captured(gpu, name):
         assert ops.mix_experts(x, x[:, :2].contiguous(), experts).shape == (3, 256)
     in_fp8 = int(form.element == "fp8")
     assert (gpu.counts["_round_to_fp8"], gpu.counts["_product"]) == (in_fp8, 3 - in_fp8)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_steps_with_adapters_are_replayed_and_queued_without_waiting(
+    tiny_model, gpu, monkeypatch, dtype
+):
+    monkeypatch.setattr(low_rank_choice, "check_product", lambda *args: None)  # it needs values
+    loaded = load(tiny_model, enable_lora=True, dtype=dtype)
+    assert not loaded.fell_back
+    adapter, greedy = loaded.lora.example, draw(temperature=0)
+    chunks = [Chunk(0, 0, [5], [0], greedy), Chunk(1, 0, [5], [1], greedy, adapter=adapter)]
+    gpu.counts.clear()
+    loaded.runner.launch(Step(chunks)).result()
+    assert gpu.counts["replays"] == 1 and gpu.counts["_decode"] == 0
+    long = Chunk(2, 0, [5] * 600, [9] * 38, adapter=adapter)
+    assert len(loaded.runner.launch(Step([*chunks, long])).result().sampled) == 2
 
 
 @pytest.mark.parametrize(

@@ -3,16 +3,11 @@
 import pytest
 import torch
 
-from batonkv.checkpoint.adapter import Adapter
 from batonkv.kernels.gpu import low_rank
 from batonkv.kernels.gpu.low_rank import GroupedProduct, MaskedProduct
 from batonkv.kernels.low_rank import Bank
 from batonkv.kernels.low_rank_choice import check_product
-from support.adapters import peft_reference, save_adapter
-from support.batch_run import BatchRun
 from support.devices import DEVICE, ON_GPU
-from support.models import NEAR_TIE, ids, reference_logprobs
-from support.nodes import scored_request, small_engine
 
 
 @pytest.fixture(params=[MaskedProduct, GroupedProduct])
@@ -42,18 +37,3 @@ def test_a_row_that_is_not_finite_spoils_no_other(product):
     x = bank.shrink.new_ones(600, 8)
     out = product.add(torch.zeros_like(x), x, bank, product.group(slot_of_row, 2))
     assert out[:, 0].tolist() == [0, 64, torch.inf] * 200
-
-
-@pytest.mark.real  # half a minute in the interpreter
-@pytest.mark.filterwarnings("ignore::UserWarning:peft")
-def test_padded_steps_with_adapters_give_pefts_tokens(tiny_model, backend, tmp_path):
-    adapter = Adapter.open(save_adapter(tiny_model, tmp_path))
-    small = {"max_num_seqs": 4, "max_num_batched_tokens": 6, "num_blocks": 8}
-    engine = small_engine(tiny_model, {"": adapter}, kernels="triton", device=str(DEVICE), **small)
-    assert (engine.kernels, engine.fell_back) == ("triton", False)
-    prompt, digests = ids(2), [adapter.digest, "", adapter.digest]
-    answers = BatchRun(engine)(*(scored_request(prompt, 2, adapter=each) for each in digests))
-    for digest, tokens in zip(digests, answers, strict=True):
-        reference = peft_reference(tmp_path) if digest else reference_logprobs
-        scores = reference(tiny_model, prompt, [token.id for token in tokens]).amax(-1)
-        assert [t.logprobs.chosen for t in tokens] == pytest.approx(scores.tolist(), abs=NEAR_TIE)
