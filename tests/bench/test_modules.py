@@ -52,6 +52,7 @@ def test_the_timed_benchmarks_run(tiny_model, capsys):
     assert "20 and 0" in capsys.readouterr().out
 
 
+@pytest.mark.real
 def test_the_hand_off_benchmark_runs(tiny_model, capsys):
     handoff.main(str(tiny_model), tokens=40, threads=1, repeats=1, idle_s=0)
     printed = capsys.readouterr().out
@@ -64,6 +65,7 @@ def test_the_disk_benchmark_runs(tiny_model, capsys):
     assert "From disk" in capsys.readouterr().out
 
 
+@pytest.mark.real
 def test_the_neighbours_benchmark_runs(tiny_model, capsys):
     neighbours.main(str(tiny_model), ["late"], scale=0.01)
     assert "MB read" in capsys.readouterr().out
