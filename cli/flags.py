@@ -149,6 +149,9 @@ class EngineFlags:
         Option(min=1, max=2**18, help="Tokens in one step. Default: 512 on a CPU, 8192 on a GPU."),
     ] = None
     enable_prefix_caching: Annotated[bool, Option(help="Reuse KV between requests.")] = True
+    keep_whole_windows: Annotated[
+        bool, Option(help="Keep the KV that a sliding window has passed, as release 0.1 does.")
+    ] = False
     overlap: Annotated[bool, Option(help="Plan each step while the one before it runs.")] = True
     enforce_eager: Annotated[bool, Option(help="Capture no steps, and so no CUDA graphs.")] = False
     speculative_tokens: Annotated[

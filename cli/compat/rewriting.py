@@ -19,6 +19,7 @@ _SHAPES: dict[str, Shape] = {
     "api-key": "row",
     "async-scheduling": "switch",
     "disable-prefix-caching": "switch",
+    "disable-hybrid-kv-cache-manager": "switch",
 }
 # Such a vLLM server waits for another project's router to pair it, in a protocol that we lack.
 _HALF_OF_A_SPLIT = "kv-transfer-config", "kv-transport"

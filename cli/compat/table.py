@@ -64,10 +64,7 @@ _ROWS: dict[str, dict[str, Any]] = {
         "kv-cache-dtype-skip-layers": NEVER,
     },
     "size the pool with --gpu-memory-utilization or --num-blocks": {"kv-cache-memory-bytes": NEVER},
-    "every layer keeps the KV of every token, and the model's windows apply; leave it out": {
-        "disable-hybrid-kv-cache-manager": ON,
-        "disable-sliding-window": OFF,
-    },
+    "the model's windows always apply; leave it out": {"disable-sliding-window": OFF},
     "--host-cache-gib keeps evicted KV in host memory": {
         "kv-offloading-backend": ("native",),
         "swap-space": ANY,  # vLLM itself stopped using it before it dropped the flag

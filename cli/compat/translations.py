@@ -137,6 +137,7 @@ TRANSLATIONS: dict[str, Callable[[Any], Flags]] = {
     # vLLM's own.
     "async-scheduling": lambda on: {"overlap": on},
     "disable-prefix-caching": lambda on: {"enable-prefix-caching": not on},
+    "disable-hybrid-kv-cache-manager": lambda on: {"keep-whole-windows": on},
     "data-parallel-size": lambda text: {} if text == "1" else {"decode": text},
     "device-memory-utilization": lambda text: {"gpu-memory-utilization": text},
     "num-gpu-blocks-override": _count("num-blocks"),

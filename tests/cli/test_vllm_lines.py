@@ -60,6 +60,7 @@ def test_what_is_done_anyway_changes_nothing(flags):
         ("--dtype half --log-level DEBUG", {"dtype": "float16", "log_level": "debug"}),
         ("--load_format safetensors", {"load_format": "safetensors"}),
         ("--api-key old --api-key a 'b c'", {"api_key": "a\nb c"}),
+        ("--disable-hybrid-kv-cache-manager", {"keep_whole_windows": True}),
         ("--disable-prefix-caching --swap-space 16", {"enable_prefix_caching": False}),
         ("--max-num-seq 9 --tensor_parallel=2", {"max_num_seqs": 9, "tensor_parallel_size": 2}),
         (
