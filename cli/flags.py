@@ -118,6 +118,9 @@ class EngineFlags:
         Literal["auto", "float32", "bfloat16", "float16"],
         Option(help="Of weights and KV. auto: float16 if stored so, else bfloat16."),
     ] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"], Option(help="fp8 halves 16-bit KV and hand-offs. auto: --dtype.")
+    ] = "auto"
     quantization: Annotated[
         Rounding | None, Option(help="Round a 16-bit checkpoint's matrices to this as they load.")
     ] = None

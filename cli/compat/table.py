@@ -59,10 +59,8 @@ _ROWS: dict[str, dict[str, Any]] = {
         "logging-config": NEVER,
         "log-config-file": NEVER,
     },
-    "KV is kept in --dtype; leave it out": {
-        "kv-cache-dtype": ("auto",),
-        "kv-cache-dtype-skip-layers": NEVER,
-    },
+    "every layer's KV has one type; leave it out": {"kv-cache-dtype-skip-layers": NEVER},
+    "FP8 KV has the checkpoint's scales, or none; leave it out": {"calculate-kv-scales": OFF},
     "size the pool with --gpu-memory-utilization or --num-blocks": {"kv-cache-memory-bytes": NEVER},
     "the model's windows always apply; leave it out": {"disable-sliding-window": OFF},
     "--host-cache-gib keeps evicted KV in host memory": {

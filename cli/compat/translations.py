@@ -34,6 +34,12 @@ def _load_format(text: str) -> Flags:
     return {"load-format": "auto" if text == "hf" else text}
 
 
+def _kv_cache_dtype(text: str) -> Flags:
+    if text not in ("auto", "fp8", "fp8_e4m3"):
+        raise Refusal("KV is kept in --dtype or in E4M3; use auto or fp8")
+    return {"kv-cache-dtype": text.removesuffix("_e4m3")}
+
+
 def _lora_modules(entries: list[str]) -> Flags:
     def plain(entry: str) -> str:
         module = _object(entry, ["name", "path", "base_model_name"], "write NAME=PATH")
@@ -130,6 +136,7 @@ TRANSLATIONS: dict[str, Callable[[Any], Flags]] = {
     "max-num-batched-tokens": _count("max-num-batched-tokens"),
     "dtype": lambda text: {"dtype": {"half": "float16", "float": "float32"}.get(text, text)},
     "quantization": lambda text: {"quantization": None if text == "None" else text},
+    "kv-cache-dtype": _kv_cache_dtype,
     "load-format": _load_format,
     "log-level": lambda text: {"log-level": text.lower()},
     "lora-modules": _lora_modules,

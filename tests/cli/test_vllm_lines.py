@@ -131,10 +131,15 @@ def test_the_model_is_found_beside_a_row_of_values(line):
     assert (found["model"], list(found["served_model_name"])) == ("m", ["a", "b"])
 
 
+@pytest.mark.parametrize("spelling", ["fp8", "fp8_e4m3"])
+def test_fp8_kv_has_both_of_its_names(spelling):
+    assert meaning(f"serve m --kv-cache-dtype {spelling}")["kv_cache_dtype"] == "fp8"
+
+
 def test_every_flag_that_cannot_be_honoured_is_in_one_message_with_advice():
-    message = refusal("serve m --kv-cache-dtype fp8 --enable-lora -pp 2 --port 1 -ep")
+    message = refusal("serve m --cpu-offload-gb 8 --enable-lora -pp 2 --port 1 -ep")
     assert message.startswith("3 flags")
-    for flag in ("--kv-cache-dtype fp8", "--pipeline-parallel-size 2", "--enable-expert-parallel"):
+    for flag in ("--cpu-offload-gb 8", "--pipeline-parallel-size 2", "--enable-expert-parallel"):
         assert f"{flag}: {TABLE[flag[2:].split()[0]].advice}." in message
 
 
@@ -224,7 +229,7 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path):
         (b"\xff\x00\x01", "--config"),
         (b"config: other.yaml", "another"),
         (b"hf-overrides: &a {b: *a}", "--config"),
-        (b"kv-cache-dtype: fp8\nstream-interval: 20", "2 flags"),
+        (b"kv-cache-dtype: fp8_e5m2\nstream-interval: 20", "2 flags"),
     ],
 )
 def test_a_bad_config_file_is_named(tmp_path, content, said):
@@ -236,7 +241,7 @@ def test_a_bad_config_file_is_named(tmp_path, content, said):
 def test_only_flags_that_do_something_are_in_the_help():
     own = {name for c in COMMANDS.values() for option in c.params for name in option.opts}
     assert not own & {f"--{name}" for name in TABLE}
-    assert rewritten(["serve", "--kv-cache-dtype=fp8", "-h"], COMMANDS) == ["serve", "--help"]
+    assert rewritten(["serve", "--kv-cache-dtype=fp8_e5m2", "-h"], COMMANDS) == ["serve", "--help"]
 
 
 def test_the_docs_name_each_flag_that_is_taken_and_no_other():

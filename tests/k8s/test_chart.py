@@ -179,6 +179,12 @@ def test_routers_get_the_limits_on_images():
     assert (flags["max_images"], flags["max_image_pixels"]) == (4, 20_000_000)
 
 
+def test_both_roles_keep_kv_in_one_format():
+    objects = render({"model": {"name": "a/b", "kvCacheDtype": "fp8"}})
+    for role in ("prefill", "decode"):
+        assert flags_of(pod_of(objects, role))["kv_cache_dtype"] == "fp8"
+
+
 def test_gpus_follow_the_tensor_parallel_size_and_rdma_is_for_nodes_alone():
     example = CHART / "examples" / "qwen-72b-rdma.yaml"
     objects = render(None, "--values", example, "--set=prefill.tensorParallelSize=8")
