@@ -14,6 +14,7 @@ from ..common.sockets import bound_address, listen
 from ..kvtransfer.disk.folder import claim_folder
 from ..node.app import NodeApp
 from ..node.followers import Ready, follow, link_over
+from ..node.metrics import NodeMetrics
 from ..node.settings import NodeSettings
 from ..protocol.cluster import Role
 from ..protocol.connection import SECRET_VARIABLE
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
+    from ..engine.pooling import PoolingEngine
 
 
 def run_node(
@@ -44,7 +46,7 @@ def run_node(
     ranks = RankGroup(model, source, process, engine, node)
     packer = Packer.of_node(source, process, router_flags)
 
-    async def load() -> "Engine":
+    async def load() -> "Engine | PoolingEngine":
         nonlocal settings
         if directory := node.disk_cache_dir:
             size, wait_s = node.tensor_parallel_size, node.disk_cache_wait
@@ -55,6 +57,8 @@ def run_node(
         pack = partial(packer.pack, checkpoint)
         digest = await asyncio.to_thread(lambda: pack().digest())
         settings = replace(settings, card=card_of(model, process, digest), pack=pack)
+        if checkpoint.pooling:
+            return await asyncio.to_thread(ranks.load_pooling, checkpoint)
         return await ranks.lead(checkpoint, ports.kv_port)
 
     async def main(listener: socket.socket, stop: asyncio.Event) -> None:
@@ -71,7 +75,7 @@ def run_node(
 
             publisher = RedisPublisher(process.redis_url)
 
-        app = NodeApp(settings.secret, new_registry())
+        app = NodeApp(settings.secret, registry := new_registry())
         http = asyncio.create_task(HttpServer(app, grace_s=0).serve([listener]))
         stopping = asyncio.create_task(stop.wait())
         loading = asyncio.create_task(load())
@@ -79,11 +83,18 @@ def run_node(
         if stop.is_set():
             return
 
+        from ..engine.engine import Engine
         from ..node.node import Node
+        from ..node.pooling import PoolingNode
         from ..node.storage import open_storage
 
-        storage = open_storage(loading.result(), settings, kv_listener, ranks.followers)
-        live = Node(loading.result(), storage, settings, peer_listener, publisher)
+        live: Node | PoolingNode
+        if isinstance(loaded := loading.result(), Engine):
+            storage = open_storage(loaded, settings, kv_listener, ranks.followers)
+            live = Node(loaded, storage, settings, peer_listener, publisher)
+            registry.register(NodeMetrics(live))
+        else:
+            live = PoolingNode(loaded, settings, peer_listener, registry)
         settle_memory()
         running = asyncio.create_task(live.run())
         app.attach(live)

@@ -15,6 +15,7 @@ from ..common.tls import Tls
 from ..images.settings import ImageSettings
 from ..protocol.connection import SECRET_VARIABLE
 from ..router.fleet import LiveFleet
+from ..router.pooling.queue import PoolingQueue
 from ..router.served import ServedModel
 from ..router.settings import FleetSettings
 from ..text.request_builder import RequestBuilder
@@ -66,9 +67,11 @@ def open_served_model(
         reasoning_parser=router.reasoning_parser,
         trust_remote_code=source.trust_remote_code,
         template_defaults=router.default_chat_template_kwargs,
+        generates=not checkpoint.pooling,
     )
     images = ImageSettings(router.allowed_media_domains, router.max_images, router.max_image_pixels)
     builder = RequestBuilder.of_model(checkpoint, tokenizer, images)
     if router.seed is not None:
         builder = replace(builder, seeds=random.Random(router.seed))
-    return ServedModel(names, checkpoint, builder, fleet, registry)
+    pooling = PoolingQueue(fleet) if checkpoint.pooling else None
+    return ServedModel(names, checkpoint, builder, fleet, registry, pooling=pooling)

@@ -3,11 +3,12 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ..text.pooling import PoolingParams
     from .llm import LLM
     from .offline import SamplingParams
     from .offline_adapters import LoRARequest
 
-__all__ = ["LLM", "LoRARequest", "SamplingParams"]
+__all__ = ["LLM", "LoRARequest", "PoolingParams", "SamplingParams"]
 
 
 def __getattr__(name: str) -> object:

@@ -14,22 +14,32 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from ..checkpoint.opening import ModelSettings
+from ..checkpoint.pooling import wrong_task
 from ..common.errors import RequestError, StartupError
 from ..images.settings import ImageSettings
 from ..scheduling.generation import Generations
 from ..scheduling.scheduler import Scheduler
 from ..text.chat import Chat, JsonObject, Message, Tool
 from ..text.checked import bad_field, check_values, convert
+from ..text.pooling import PoolingParams as PoolingParams
 from ..text.reader import ChoiceReader, Delta, join_choices
 from ..text.request_builder import Extras, Job, RequestBuilder
 from ..text.tokenizer import Tokenizer
 from .execution.loop import StepLoop
 from .execution.runner import StepResult
 from .local_ranks import LocalRanks
-from .offline import RequestOutput, SamplingParams, engine_settings, request_output
+from .offline import (
+    RequestOutput,
+    SamplingParams,
+    as_batch,
+    engine_settings,
+    request_output,
+    text_or_ids,
+)
 from .offline_adapters import LoraChoice, OfflineAdapters
 from .offline_adapters import LoRARequest as LoRARequest
 from .offline_images import OfflineImages, reading_images, with_its_images, with_urls
+from .offline_pooling import OfflinePooling, PoolingMethods
 from .opening import open_for_engine
 
 Prompt = str | list[int] | JsonObject  # text, token ids, or {"prompt" or "prompt_token_ids": …}
@@ -47,7 +57,7 @@ class _Task:
     cached_tokens: int = 0
 
 
-class LLM:
+class LLM(PoolingMethods):
     """`settings` are the model's and the engine's flags, with underscores. Not thread-safe."""
 
     def __init__(
@@ -65,9 +75,16 @@ class LLM:
         self._seeds = random.Random(seed)  # for the prompts that bring none
         checkpoint = open_for_engine(str(model), source, wanted, tensor_parallel_size)
         tokenizer = Tokenizer.load(
-            checkpoint.tokenizer_folder, chat_template, trust_remote_code=source.trust_remote_code
+            checkpoint.tokenizer_folder,
+            chat_template,
+            trust_remote_code=source.trust_remote_code,
+            generates=not checkpoint.pooling,
         )
         builder = RequestBuilder.of_model(checkpoint, tokenizer, limits)
+        if checkpoint.pooling:
+            self._pooling = OfflinePooling(checkpoint, wanted, builder)
+            self._builder, self.tier = builder, self._pooling.engine.tier
+            return
         engine = self._ranks.load(checkpoint, source, wanted)
         if not engine.vision:
             builder = replace(builder, image_reader=None)
@@ -104,10 +121,10 @@ class LLM:
         lora_request: LoraChoice = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. Bad input raises `RequestError` before any work."""
-        given = _as_batch(prompts, str | dict, int)
+        given = as_batch(prompts, str | dict, int)
         tasks = []
         for each, params in zip(given, self._for_each(sampling_params, len(given)), strict=True):
-            prompt = _text_or_ids(each)
+            prompt = text_or_ids(each)
             encoded = with_its_images(self._builder, prompt, each)
             (job,) = self._builder.completions([encoded], params, _extras(params))
             tasks.append(_Task(job, prompt if isinstance(prompt, str) else None, params))
@@ -126,7 +143,7 @@ class LLM:
         chat_template_kwargs: JsonObject | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or several. Thoughts and tool calls stay in the text."""
-        conversations = _as_batch(messages, dict, dict)
+        conversations = as_batch(messages, dict, dict)
         functions = [tool.function for tool in convert(tools or [], list[Tool], "tools")]
         tasks = []
         for turns, params in zip(
@@ -146,6 +163,8 @@ class LLM:
         return self._run(tasks, lora_request, use_tqdm)
 
     def _for_each(self, params: Params, count: int) -> list[SamplingParams]:
+        if self._pooling:
+            raise wrong_task("this model", self._pooling.pooling, "generate")
         if not isinstance(params, Sequence):
             params = [_checked(params or SamplingParams())] * count
         elif len(params) == count:
@@ -225,21 +244,6 @@ def _take(keywords: dict[str, Any], kind: type[_Group]) -> _Group:
         return convert(given | paths, kind)
     except RequestError as error:
         raise StartupError(error.message) from None
-
-
-def _as_batch(given: Any, single: Any, element: type) -> list[Any]:
-    """`given` is one item if it is a `single` or a list of `element`, and a batch otherwise."""
-    if isinstance(given, single):
-        return [given]
-    items = list(given)
-    return [items] if items and isinstance(items[0], element) else items
-
-
-def _text_or_ids(prompt: object) -> str | list[int]:
-    if isinstance(prompt, dict):
-        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
-    check_values(prompt, "prompt")
-    return prompt if isinstance(prompt, str) else convert(prompt, list[int], "prompt")
 
 
 def _checked(params: object) -> SamplingParams:

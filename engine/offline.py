@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ..common.errors import RequestError, StartupError
-from ..text.checked import convert
+from ..text.checked import check_values, convert
 from ..text.logprobs import Logprob, PromptLogprobs, by_token, of_prompt
 from ..text.options import Count, Options, TopLogprobs
 from ..text.reader import Delta
@@ -37,6 +37,21 @@ def engine_settings(given: dict[str, Any]) -> EngineSettings:
     if settings.gpu_memory_utilization > 1:
         raise StartupError("gpu_memory_utilization: must be at most 1")
     return settings
+
+
+def as_batch(given: Any, single: Any, element: type) -> list[Any]:
+    """`given` is one item if it is a `single` or a list of `element`, and a batch otherwise."""
+    if isinstance(given, single):
+        return [given]
+    items = list(given)
+    return [items] if items and isinstance(items[0], element) else items
+
+
+def text_or_ids(prompt: object) -> str | list[int]:
+    if isinstance(prompt, dict):
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    check_values(prompt, "prompt")
+    return prompt if isinstance(prompt, str) else convert(prompt, list[int], "prompt")
 
 
 class SamplingParams(Options, kw_only=True):

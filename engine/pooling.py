@@ -78,6 +78,7 @@ def load_pooling_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Poo
     )
     usual_tokens = _CPU_STEP_TOKENS if on_cpu else _GPU_STEP_TOKENS
     room = Room(settings.max_num_batched_tokens or usual_tokens, settings.max_num_seqs)
+    kernels = "torch" if is_general else backend.name
     target = Target(backend, getattr(torch, dtype), context, rounding=settings.quantization)
     with room_for("the weights and a step", device):
         network = blueprint.build(target, room)
@@ -86,13 +87,13 @@ def load_pooling_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Poo
         identity = fingerprint(checkpoint, digest, dtype, 1, layout, target.rounding)
         engine = PoolingEngine(
             *(network, dense, device, room, context, checkpoint.config.vocab_size),
-            *(identity, backend.name, blueprint.tier, bool(failed)),
+            *(identity, kernels, blueprint.tier, bool(failed)),
         )
         # A GPU that is too small for the longest text says so now.
         rate = _tokens_per_s(engine, min(_CPU_WARM_UP_TOKENS, context) if on_cpu else context)
     log.info(
         "loaded in %.1f s: %s tier, %s on %s kernels, %d threads; to %s texts of up to %d tokens",
-        *(time.monotonic() - started, blueprint.tier, dtype, backend.name, threads),
+        *(time.monotonic() - started, blueprint.tier, dtype, kernels, threads),
         *(" and ".join(pooling.tasks), context),
     )
     return replace(engine, warm_tokens_per_s=rate)

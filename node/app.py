@@ -10,25 +10,24 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from ..protocol.connection import INFO_PATH, SECRET_VARIABLE, is_proof
-from .metrics import NodeMetrics
 
 if TYPE_CHECKING:
     from .node import Node
+    from .pooling import PoolingNode
 
 
 class NodeApp(Starlette):
     def __init__(self, secret: str, registry: CollectorRegistry) -> None:
         super().__init__(exception_handlers={HTTPException: _refuse})
         self._secret, self._registry = secret, registry
-        self._node: Node | None = None
+        self._node: Node | PoolingNode | None = None
         self.add_route("/health", self._health)
         self.add_route("/ready", self._ready)
         self.add_route("/metrics", self._metrics)
         self.add_route(INFO_PATH, self._info)
 
-    def attach(self, node: "Node") -> None:
+    def attach(self, node: "Node | PoolingNode") -> None:
         self._node = node
-        self._registry.register(NodeMetrics(node))
 
     async def _health(self, request: Request) -> Response:
         """A node whose engine fails or hangs exits, so an answer means that it is well."""
@@ -48,7 +47,7 @@ class NodeApp(Starlette):
             raise HTTPException(401, f"{SECRET_VARIABLE} differs")
         return Response(msgspec.json.encode(self._loaded().info), media_type="application/json")
 
-    def _loaded(self) -> "Node":
+    def _loaded(self) -> "Node | PoolingNode":
         if self._node is None:
             raise HTTPException(503, "the model is loading")
         return self._node

@@ -21,6 +21,7 @@ from .api.settings import ApiSettings
 from .catalog import Catalog, CatalogMetrics
 from .front import Front, error_shape
 from .menu import Menu, Offer
+from .pooling import routes as pooling
 from .tenancy.tenancy import Tenancy
 from .tenancy.tenant import OPERATOR
 
@@ -35,6 +36,7 @@ ENDPOINTS = [
     *responses.ENDPOINTS,
     *anthropic.ENDPOINTS,
     *tokens.ENDPOINTS,
+    *pooling.ENDPOINTS,
 ]
 
 

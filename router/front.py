@@ -22,6 +22,7 @@ from .catalog import Catalog
 from .contract import Caller
 from .images import with_images
 from .menu import Menu, Offer
+from .pooling.exchange import PoolingExchange, PoolingReply
 from .tenancy.tenancy import Tenancy
 
 if TYPE_CHECKING:
@@ -56,6 +57,10 @@ class Front:
                 bill, headers = request.scope["bill"], request.scope["reply_headers"]
                 await self._tenancy.prepay(bill, reply.usage.prompt_tokens, headers)
             caller = _caller(request)
+            if isinstance(reply, PoolingReply):
+                queue = offer.model.pooling
+                assert queue
+                return PoolingExchange(reply, queue, caller, self._settings.node_headers)
             if self._stored and isinstance(reply, ResponsesReply):
                 answer = await self._stored.take(request, offer.model, reply, bytes(data), caller)
                 if answer:
@@ -73,14 +78,14 @@ class Front:
 
     async def _prepare(
         self, endpoint: Endpoint, request: Request
-    ) -> tuple[Reply | Response, bytes | bytearray]:
+    ) -> tuple[Reply | PoolingReply | Response, bytes | bytearray]:
         def prepare(
             body: Any, history: bytes | None, pictures: "Pictures | None"
-        ) -> Reply | Response:
+        ) -> Reply | PoolingReply | Response:
             body = body or parse_body(data, endpoint.body)
-            offer = request.scope["offer"] = menu.pick(body.model)
+            offer = request.scope["offer"] = menu.pick(body.model, endpoint.tasks)
             answer = endpoint.prepare(body, self._context(offer, request, history, pictures))
-            return answer if isinstance(answer, Reply) else json_response(answer)
+            return answer if isinstance(answer, Reply | PoolingReply) else json_response(answer)
 
         limits = self._settings.max_body_bytes, self._settings.upload_patience_s
         tenant = bill.tenant.name if (bill := request.scope["bill"]) else ""

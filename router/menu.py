@@ -1,8 +1,9 @@
 """Which model a request's `model` means."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ..checkpoint.pooling import wrong_task
 from ..common.errors import RequestError
 from .served import ServedModel
 from .tenancy.bill import Bill
@@ -44,8 +45,15 @@ class Menu:
                 offers.setdefault(name, Offer(name, model, context, adapter_name=name))
         return list(offers.values())
 
-    def pick(self, asked: str | None) -> Offer:
-        """A request that names no model gets the first."""
+    def pick(self, asked: str | None, tasks: Sequence[str] = ()) -> Offer:
+        """The model must do one of the `tasks`. With none named, it is the first that does."""
+        able = (o.name for task in tasks for o in self.offers.values() if task in o.model.tasks)
+        offer = self._named(asked or next(able, None))
+        if tasks and set(tasks).isdisjoint(offer.model.tasks):
+            raise wrong_task(offer.name, offer.model.checkpoint.pooling, tasks[0])
+        return offer
+
+    def _named(self, asked: str | None) -> Offer:
         if asked and asked not in self.offers and self._may_use(asked):
             for model, context in self._contexts.items():
                 if model.adapter_folder and model.adapter_folder.place(asked):

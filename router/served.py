@@ -8,6 +8,7 @@ from ..checkpoint.adapter_folder import AdapterFolder
 from ..checkpoint.checkpoint import Checkpoint
 from ..text.request_builder import RequestBuilder
 from .contract import Fleet
+from .pooling.queue import PoolingQueue
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +19,11 @@ class ServedModel:
     fleet: Fleet  # its own nodes, index and queue
     registry: CollectorRegistry  # its own metrics
     adapter_folder: AdapterFolder | None = None
+    pooling: PoolingQueue | None = None  # if it gives vectors
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return self.checkpoint.pooling.tasks if self.checkpoint.pooling else ("generate",)
 
     @property
     def name(self) -> str:

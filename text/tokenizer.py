@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import tokenizers
@@ -13,6 +14,7 @@ from .detokenizer import Detokenizer
 from .formats import Formats
 from .formats.checking import checked
 from .formats.deepseek_prompt import DEEPSEEK_V32_TEMPLATE
+from .framing import Frame
 from .loading import load_tokenizer
 from .template import ChatTemplate
 from .vocabulary import Vocabulary
@@ -29,13 +31,14 @@ class Tokenizer:
         eos_token_id: int | None,
         formats: Formats,
         template: ChatTemplate | None,
+        generates: bool = True,
     ) -> None:
         self._backend = backend
         self._backend.no_truncation()  # some tokenizer files keep these settings from training
         self._backend.no_padding()
         self._template = template
         self.formats = formats
-        self.vocabulary = Vocabulary(self._backend)
+        self.vocabulary = Vocabulary(self._backend, exact=generates)
         self.eos_token_id = eos_token_id
         self.longest_token_bytes = max(map(len, self.vocabulary.pieces))
 
@@ -49,6 +52,7 @@ class Tokenizer:
         reasoning_parser: str | None = None,
         trust_remote_code: bool = False,
         template_defaults: JsonObject | None = None,
+        generates: bool = True,
     ) -> "Tokenizer":
         """`chat_template` is a file or the template itself, and replaces the model's own.
 
@@ -70,7 +74,7 @@ class Tokenizer:
             names = formats.tool_call_parser, formats.reasoning_parser or "none"
             log.debug("tool calls are read as %s, and reasoning as %s", *names)
         template = ChatTemplate(loaded, formats, template_defaults or {}) if sources else None
-        return cls(backend, loaded.eos_token_id, formats, template)
+        return cls(backend, loaded.eos_token_id, formats, template, generates)
 
     @property
     def template(self) -> ChatTemplate:
@@ -80,6 +84,14 @@ class Tokenizer:
                 param="messages",
             )
         return self._template
+
+    @cached_property
+    def frame(self) -> Frame:
+        return Frame.of(self._backend, "a")
+
+    @cached_property
+    def pair_frame(self) -> Frame:
+        return Frame.of(self._backend, "a", "b")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL and keeps no offsets.

@@ -49,6 +49,8 @@ def launch(
         raise StartupError("--sample-chat needs an --api-key of its own beside --tenants")
     front = listen(process.host, process.port)
     planned = plan_models(models)
+    if sample_chat and not any(model.generates for model in planned):
+        raise StartupError("--sample-chat needs a model that generates")
 
     # Secrets travel in the environment, which other users cannot list as they can arguments.
     private = {
@@ -82,9 +84,8 @@ def launch(
         Child("router", arguments, environment, front, log_fd=log_fd), nodes, scheme
     )
     key = next(iter(router.api_keys), None)
-    asyncio.run(
-        launcher.run(process.shutdown_timeout, chat_log, [model.name for model in planned], key)
-    )
+    names = [model.name for model in sorted(planned, key=lambda model: not model.generates)]
+    asyncio.run(launcher.run(process.shutdown_timeout, chat_log, names, key))
 
 
 class _Launcher:

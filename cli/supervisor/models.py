@@ -21,13 +21,14 @@ class PlannedModel:
     name: str
     nodes: list[list[str]]  # each one's command and arguments
     router_flags: str  # a value of `--model-flags`
+    generates: bool
 
 
 def plan_models(models: Mapping[str, ServeGroups]) -> list[PlannedModel]:
-    opened = {}
+    opened, generates = {}, {}
     for model, groups in models.items():
         with blaming(model, models):
-            opened[model] = _open(model, groups)
+            opened[model], generates[model] = _open(model, groups, has_company=len(models) > 1)
     nodes = [node for counts, *_, node, _ in opened.values() for _ in _roles(counts)]
     threads = max(usable_cores() // len(nodes), 1)
     all_ranks = sum(node.tensor_parallel_size for node in nodes)
@@ -45,7 +46,7 @@ def plan_models(models: Mapping[str, ServeGroups]) -> list[PlannedModel]:
             commands.append([role, *as_arguments(source, process, placed, node), "--", model])
             first_rank += node.tensor_parallel_size
         flags = as_arguments(*without((source, process, router), ROUTER_WIDE))
-        planned.append(PlannedModel(name, commands, shlex.join([model, *flags])))
+        planned.append(PlannedModel(name, commands, shlex.join([model, *flags]), generates[model]))
     return planned
 
 
@@ -54,13 +55,16 @@ def as_child(process: ProcessFlags) -> ProcessFlags:
     return replace(process, host=LOOPBACK, redis_url=None)
 
 
-def _open(model: str, groups: ServeGroups) -> ServeGroups:
+def _open(model: str, groups: ServeGroups, has_company: bool) -> tuple[ServeGroups, bool]:
     """The nodes fetch the weights, since only they can tell whether the model will run."""
     counts, source, process, engine, node, router = groups
     checkpoint = open_model(model, source, "tokenizer")
     checkpoint.resolve_max_model_len(process.max_model_len)
     process = replace(as_child(process), served_model_name=process.served_model_name or [model])
-    return counts, pinned(source, checkpoint), process, engine, node, router
+    if checkpoint.pooling and has_company:  # these two are meant for the models that generate
+        counts, node = replace(counts, prefill=0), replace(node, tensor_parallel_size=1)
+    settled = counts, pinned(source, checkpoint), process, engine, node, router
+    return settled, not checkpoint.pooling
 
 
 def _roles(counts: NodeCounts) -> list[str]:

@@ -21,6 +21,7 @@ from .child import Child
 
 if TYPE_CHECKING:
     from ...engine.engine import Engine
+    from ...engine.pooling import PoolingEngine
 
 _LAST_WORDS_S = 1.0
 
@@ -78,6 +79,13 @@ class RankGroup:
             settings = rank_settings(settings, place.rank, size)
             shard = join_ranks(settings, place.rank, size, place.rendezvous_port, rendezvous)
         return load_engine(checkpoint, settings, adapters, shard)
+
+    def load_pooling(self, checkpoint: Checkpoint) -> "PoolingEngine":
+        from ...engine.pooling import load_pooling_engine
+
+        if self.process.lora_modules or getattr(self.process, "lora_dir", None):
+            raise StartupError("a pooling model takes no adapters")
+        return load_pooling_engine(checkpoint, self._settings())
 
     async def _start(
         self, place: RankFlags, checkpoint: Checkpoint, kv_listener: socket.socket

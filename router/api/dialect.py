@@ -92,6 +92,7 @@ class Endpoint:
     # Runs off the event loop. Returns a `Reply`, or the answer itself if it needs no generation.
     prepare: Callable[[Any, Context], object]
     event: Any = None
+    tasks: tuple[str, ...] = ("generate",)  # its model must do one of them, if any are listed
 
 
 def encoded_in_parts(items: Iterable[T]) -> list[T]:

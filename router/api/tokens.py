@@ -69,6 +69,10 @@ def _detokenize(body: DetokenizeRequest, context: Context) -> Detokenized:
 
 
 ENDPOINTS = [
-    Endpoint("/tokenize", "Text or messages to tokens", TokenizeRequest, Tokenized, _tokenize),
-    Endpoint("/detokenize", "Tokens to text", DetokenizeRequest, Detokenized, _detokenize),
+    Endpoint(
+        "/tokenize", "Text or messages to tokens", TokenizeRequest, Tokenized, _tokenize, tasks=()
+    ),
+    Endpoint(
+        "/detokenize", "Tokens to text", DetokenizeRequest, Detokenized, _detokenize, tasks=()
+    ),
 ]

@@ -1,11 +1,15 @@
+import dataclasses
 import json
+from types import SimpleNamespace
 
 import msgspec
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batonkv.checkpoint.checkpoint import Checkpoint
+from batonkv.checkpoint.opening import ModelSettings, open_model
 from batonkv.common.errors import RequestError, StartupError
 from batonkv.protocol.generation import Request
 from batonkv.router.api.anthropic import anthropic_error
@@ -15,6 +19,7 @@ from batonkv.router.api.dialect import Context, Reply, encode
 from batonkv.router.api.openai import openai_error
 from batonkv.router.api.settings import parse_origins
 from batonkv.router.app import ENDPOINTS
+from batonkv.router.pooling import routes
 from batonkv.text.request_builder import RequestBuilder
 from batonkv.text.tokenizer import Tokenizer
 from support.fleet import router
@@ -326,7 +331,15 @@ def context(tiny_model):
     )
 
 
-@pytest.mark.parametrize("endpoint", ENDPOINTS, ids=lambda endpoint: endpoint.path)
+@pytest.fixture(scope="module")
+def embedding(tiny_model, context):
+    checkpoint = open_model(str(tiny_model), ModelSettings(runner="pooling"), "config")
+    return dataclasses.replace(context, served=SimpleNamespace(checkpoint=checkpoint))
+
+
+@pytest.mark.parametrize(
+    "endpoint", [e for e in ENDPOINTS if e not in routes.ENDPOINTS], ids=lambda e: e.path
+)
 @settings(max_examples=120)
 @given(data=st.data())
 def test_any_body_is_refused_cleanly_or_becomes_a_request_that_a_node_accepts(
@@ -347,6 +360,30 @@ def test_any_body_is_refused_cleanly_or_becomes_a_request_that_a_node_accepts(
         request = msgspec.msgpack.decode(msgspec.msgpack.encode(job.request), type=Request)
         assert 1 <= request.sampling.max_tokens <= 2048 - len(request.prompt)
         assert all(0 <= token < TINY_VOCAB for token in request.prompt)
+
+
+@pytest.mark.parametrize(
+    ("path", "valid"),
+    [
+        ("/v1/embeddings", {"input": [[4, 5], [6]], "dimensions": 8, "truncate_prompt_tokens": 1}),
+        ("/v1/embeddings", {"messages": [{"role": "user", "content": "Hi"}]}),
+        ("/v1/rerank", {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1}),
+        ("/score", {"text_1": ["a", "b"], "text_2": ["c", "d"]}),
+    ],
+)
+@settings(max_examples=60)
+@given(data=st.data())
+def test_any_body_for_an_embedder_is_refused_cleanly_or_answered(embedding, path, valid, data):
+    (endpoint,) = [each for each in routes.ENDPOINTS if each.path == path]
+    extra = st.dictionaries(st.sampled_from(endpoint.body.__struct_fields__), ANY_JSON, max_size=1)
+    body = data.draw(damaged(valid) | extra.map(lambda fields: valid | fields))
+    try:
+        reply = endpoint.prepare(parse_body(json.dumps(body).encode(), endpoint.body), embedding)
+    except RequestError as error:
+        assert body != valid and error.status == 400 and encode(openai_error(error))
+        return
+    assert all(0 <= min(text.tokens) <= max(text.tokens) < TINY_VOCAB for text in reply.job.texts)
+    assert json.loads(reply.write(np.ones((len(reply.job.texts), 64), np.float32)))["model"] == "m"
 
 
 def test_a_bias_may_list_1024_tokens_and_no_more():
