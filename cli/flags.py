@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from typer import BadParameter, Option
 
 from ..checkpoint.opening import ModelSettings
+from ..checkpoint.pooling import Convert, Runner
 from ..checkpoint.quantization import Rounding
 from ..images.settings import MAX_IMAGES, MAX_PIXELS, MOST_PIXELS
 from ..kvtransfer.settings import TransportChoice
@@ -73,6 +74,15 @@ class ModelFlags(ModelSettings):
     language_model_only: Annotated[
         bool, Option(help="Take no images, and load no vision tower.")
     ] = False
+    runner: Annotated[
+        Runner, Option(help="pooling: give vectors, not text. auto: by the model's files.")
+    ] = "auto"
+    convert: Annotated[
+        Convert, Option(help="embed: pool the model's states, whatever head it has.")
+    ] = "auto"
+    pooler_config: Annotated[
+        dict[str, Any] | None, _json_option("pooling_type, use_activation, dimensions, truncate.")
+    ] = None
 
 
 @dataclass(frozen=True)

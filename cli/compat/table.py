@@ -88,12 +88,6 @@ _ROWS: dict[str, dict[str, Any]] = {
     },
     "--api-key guards /docs too; leave it out": {"disable-fastapi-docs": OFF},
     "set HF_TOKEN in the environment": {"hf-token": NEVER},
-    "only generation is served": {
-        "runner": ("auto", "generate"),
-        "task": ("auto", "generate"),
-        "convert": ("auto", "none"),
-        "pooler-config": NEVER,
-    },
     MEDIA: {
         "skip-mm-profiling": ON,
         "mm-processor-cache-gb": ("0",),

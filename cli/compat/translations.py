@@ -115,6 +115,18 @@ def _structured_outputs(text: str) -> Flags:
     return {"reasoning-parser": str(parser)} if (parser := config.get("reasoning_parser")) else {}
 
 
+def _task(text: str) -> Flags:
+    if text in ("auto", "generate"):
+        return {} if text == "auto" else {"runner": text}
+    if text in ("embed", "embedding"):
+        return {"convert": "embed"}
+    if text in ("classify", "reward"):
+        return {"convert": "classify"}
+    if text != "score":
+        raise Refusal("the tasks are generate, embed, score, classify and reward")
+    return {"runner": "pooling"}
+
+
 def _json(text: str) -> Any:
     try:
         return json.loads(text)
@@ -151,6 +163,8 @@ TRANSLATIONS: dict[str, Callable[[Any], Flags]] = {
     "kv-offloading-size": lambda text: {"host-cache-gib": text},
     "rope-scaling": lambda text: {"hf-overrides": {"rope_scaling": _json(text)}},
     "rope-theta": lambda text: {"hf-overrides": {"rope_theta": _json(text)}},
+    "task": _task,
+    "override-pooler-config": lambda text: {"pooler-config": text},
     "speculative-config": _speculation,
     "kv-transfer-config": _kv_transfer,
     "attention-backend": _attention_backend,

@@ -73,6 +73,11 @@ def test_what_is_done_anyway_changes_nothing(flags):
             "--default-chat-template-kwargs.enable_thinking False",
             {"default_chat_template_kwargs": {"enable_thinking": False}},
         ),
+        ("--task embed", {"convert": "embed"}),
+        (
+            "--task score --override-pooler-config.normalize false",
+            {"runner": "pooling", "pooler_config": {"normalize": False}},
+        ),
         ("-dp 4 -tp 2", {"decode": 4, "tensor_parallel_size": 2}),
         ("--no-async-scheduling -O0", {"overlap": False, "enforce_eager": True}),
         ("-cc.cudagraph_mode=NONE", {"enforce_eager": True}),

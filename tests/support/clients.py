@@ -22,6 +22,12 @@ LIBRARIES = {
     "rotel": ["rotel==0.0.1a15"],  # an OpenTelemetry collector
     "litellm": ["litellm==1.114.2"],
 }
+ADDITIONS = {  # each with what it needs that this project lacks
+    "sentence-transformers": [
+        "sentence-transformers==6.3.0",
+        *("scikit-learn", "scipy", "joblib", "threadpoolctl", "narwhals"),
+    ],
+}
 
 
 def npm_program(name):
@@ -48,6 +54,15 @@ def python_with(library):
     pip = [sys.executable, "-m", "pip", "--python", python, "install"]
     _install(folder, create, [*pip, *requirements])
     return python
+
+
+def beside_ours(library):
+    """A folder for `sys.path`. The library runs on this project's own torch and transformers."""
+    requirements = ADDITIONS[library]
+    folder = TOOLS / f"{library}-{requirements[0].rpartition('==')[2]}"
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", f"--target={folder}"]
+    _install(folder, [*pip, *requirements])
+    return folder
 
 
 def _install(folder, *commands):
