@@ -10,7 +10,9 @@ from .families import architectures
 from .files import read_json
 from .general import GeneralConfig
 from .pooling import Pooling
+from .quantization import read_quantization
 from .reading import ConfigOptions, read_config
+from .schemes import Quantization
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Checkpoint:
     raw_config: dict[str, Any]  # config.json, with the overrides applied
     tokenizer_folder: Path
     max_output_tokens: int | None = None  # for every request, if the server's flags set it
+    quantization: Quantization | None = None
     pooling: Pooling | None = None  # if it gives vectors, and no text
 
     @classmethod
@@ -32,12 +35,23 @@ class Checkpoint:
         raw = options.overridden(read_json(folder / "config.json"))
         generation_path = folder / "generation_config.json"
         generation = read_json(generation_path) if generation_path.exists() else {}
+        quantization = read_quantization(folder, raw)
         config = read_config(folder, raw, options)
         eos = eos_ids(raw, folder / "config.json") | eos_ids(generation, generation_path)
         if isinstance(text_config := raw.get("text_config"), dict):  # of a multimodal wrapper
             eos |= eos_ids(text_config, folder / "config.json")
         dtype = raw.get("dtype") or raw.get("torch_dtype")
-        return cls(folder, config, dtype, eos, generation, options, raw, tokenizer_folder=folder)
+        return cls(
+            folder,
+            config,
+            dtype,
+            eos,
+            generation,
+            options,
+            raw,
+            tokenizer_folder=folder,
+            quantization=quantization,
+        )
 
     @property
     def architecture(self) -> str:

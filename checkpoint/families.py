@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from .quantization import without_quantization
 from .rope import NotTunedError, Rope, YarnRope, parse_rope
 
 Keys = dict[str, Any]
@@ -181,7 +182,7 @@ def model_fields(raw: Keys) -> Keys:
         raw = raw | text
     # Null stands for absent, except that it turns a window off.
     given = {k: v for k, v in raw.items() if v is not None or k == "sliding_window"}
-    _refuse_unread_maths(given, family)
+    _refuse_unread_maths(without_quantization(given), family)
     implied = {"hidden_act": "silu", "tie_word_embeddings": False, "rope_theta": family.rope_theta}
     keys: Keys = implied | family.shared | family.options | given
     for name in "hidden_size", "num_attention_heads", "num_hidden_layers":
@@ -232,15 +233,7 @@ def only_llama(keys: Keys) -> Keys:
     return known | {"architectures": ["LlamaForCausalLM"]}
 
 
-def refuse_quantised(raw: Keys) -> None:
-    for keys in raw, raw.get("text_config"):
-        for name in "quantization_config", "quantization", "compression_config":
-            if isinstance(keys, dict) and keys.get(name) is not None:
-                raise ValueError(f"quantised checkpoints ({name}) are not supported")
-
-
 def _refuse_unread_maths(given: Keys, family: Family) -> None:
-    refuse_quantised(given)
     if given.get("is_causal") is False:
         raise ValueError("is_causal=false is not supported")
     for name in sorted(given.keys() - {*_SHARED_KEYS, *_ROPE_KEYS, *family.options}):

@@ -25,11 +25,18 @@ def fingerprint(
     return Fingerprint(
         config=config_digest(checkpoint),
         tokenizer=tokenizer_digest(checkpoint.tokenizer_folder),
-        weights=weights_digest[:16] + (f" as {rounding} v{_ROUNDING_VERSION}" if rounding else ""),
+        weights=weights_digest[:16] + _weights_note(checkpoint, rounding),
         dtype=dtype,
         block_size=block_size,
         kv_layout=kv_layout,
     )
+
+
+def _weights_note(checkpoint: Checkpoint, rounding: Rounding | None) -> str:
+    """The same tensors have other values under another format's config."""
+    stored = checkpoint.quantization
+    read = f" {stored.method} {stored.digest[:8]}" if stored else ""
+    return read + (f" as {rounding} v{_ROUNDING_VERSION}" if rounding else "")
 
 
 def config_digest(checkpoint: Checkpoint) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from .families import Keys, architectures, refuse_quantised
+from .families import Keys, architectures
 from .rope import Size
 
 # What remote code calls them. transformers' own classes know their aliases.
@@ -35,7 +35,6 @@ def read_general(folder: Path, raw: Keys, trusted: bool, why_not_tuned: str) -> 
 
     for key in "text_config", "rope_parameters", "rope_scaling":
         _object(raw, key)
-    refuse_quantised(raw)
     name, has_code = architectures(raw)[0], own_class(raw) is not None
     native = name in dir(transformers) and raw.get("model_type") in transformers.CONFIG_MAPPING
     if has_code and not native and not trusted:

@@ -8,6 +8,7 @@ from .checkpoint import Checkpoint
 from .files import ModelFiles
 from .generation import with_generation_config
 from .pooling import MODULES_FILE, Convert, Runner, is_pooling, read_pooling
+from .quantization import MODELOPT_FILE
 from .reading import ConfigOptions
 
 Part = Literal["config", "tokenizer", "weights", "safetensors"]  # the last: no other weights
@@ -48,7 +49,10 @@ def open_model(
     """Downloads in that order. The config, and then `check`, can refuse before the weights."""
     files = ModelFiles(model, settings.revision, settings.download_dir)
     folder = files.fetch(
-        "config.json", MODULES_FILE, *["generation_config.json"] * (up_to != "config")
+        "config.json",
+        MODULES_FILE,
+        MODELOPT_FILE,
+        *["generation_config.json"] * (up_to != "config"),
     )
     if settings.trust_remote_code:
         files.fetch("*.py")

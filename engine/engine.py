@@ -76,7 +76,7 @@ def load_engine(
     max_model_len = checkpoint.resolve_max_model_len(settings.max_model_len)
     (device, gpu_fraction), threads = choose_device(settings), settings.threads or usable_cores()
     dummy = settings.load_format == "dummy"
-    blueprint = blueprint_of(checkpoint, dummy)
+    blueprint = blueprint_of(checkpoint, dummy, settings.quantization)
     own_shape = shard.own_heads(blueprint.uses.shape)
     fp8_kv = settings.kv_cache_dtype == "fp8"
     kv = KvFormat(fp8_kv, stored_kv_scales(checkpoint.folder) if fp8_kv and not dummy else {})
@@ -94,7 +94,7 @@ def load_engine(
         )
     with room_for("the weights" if dummy else _describe_weights(checkpoint), device):
         target = Target(
-            backend, getattr(torch, dtype), max_model_len, shard, settings.quantization, kv
+            backend, getattr(torch, dtype), max_model_len, shard, blueprint.rounding, kv
         )
         model, vision = blueprint.build(target), load_vision(checkpoint, target, dummy)
 

@@ -2,6 +2,7 @@
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.opening import ModelSettings, Part, open_model
+from ..checkpoint.quantization import resolve_rounding
 from ..models.pooling.registry import pooling_blueprint
 from ..models.registry import blueprint_of
 from .settings import EngineSettings
@@ -15,6 +16,10 @@ def open_for_engine(
     def before_weights(checkpoint: Checkpoint) -> None:
         checkpoint.resolve_dtype(settings.dtype)
         checkpoint.resolve_max_model_len(settings.max_model_len)
-        (pooling_blueprint if checkpoint.pooling else blueprint_of)(checkpoint).check_ranks(ranks)
+        if checkpoint.pooling:
+            resolve_rounding(settings.quantization, checkpoint.quantization)
+            pooling_blueprint(checkpoint).check_ranks(ranks)
+        else:
+            blueprint_of(checkpoint, quantization=settings.quantization).check_ranks(ranks)
 
     return open_model(model, source, _NEEDED[settings.load_format], before_weights)

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..checkpoint.config import DType
-from ..checkpoint.quantization import Rounding
+from ..checkpoint.quantization import QuantizationName
 
 
 @dataclass(frozen=True)
@@ -10,7 +10,7 @@ class EngineSettings:
     """None leaves a value to the model or the machine."""
 
     dtype: DType | Literal["auto"] = "auto"
-    quantization: Rounding | None = None
+    quantization: QuantizationName | None = None
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     device: str = "auto"
     kernels: str = "auto"

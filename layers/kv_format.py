@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..common.errors import StartupError
 from ..kernels.backend import UNSCALED, KvScales
-from .weights import stored_tensors
+from .weights import StoredTensors
 
 # As compressed-tensors, ModelOpt and AutoFP8 spell them.
 _SCALE = re.compile(r"\.(k|v|kv)_(?:scale|proj\.output_scale)$")
@@ -38,10 +38,10 @@ class KvFormat:
 
 def stored_kv_scales(folder: Path) -> dict[int | None, KvScales]:
     scales: dict[int | None, KvScales] = {}
-    for name, tensor in stored_tensors(folder).items():
+    for name in (tensors := StoredTensors(folder)):
         if match := _SCALE.search(name):
             scale, (key, value) = (
-                _scale(folder, name, tensor),
+                _scale(folder, name, tensors[name]),
                 scales.get(_layer_of(name), UNSCALED),
             )
             scales[_layer_of(name)] = KvScales(

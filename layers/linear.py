@@ -28,6 +28,8 @@ class Projection:
 
     parts: tuple[Part, ...]
     matrix: object  # in the backend's own form
+    # In its place, if the matrices are quantised in ways that one kernel cannot follow.
+    composed: Callable[[Tensor], Tensor] | None = None
 
 
 Project = Callable[[Tensor, Projection], Tensor]

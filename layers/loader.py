@@ -1,5 +1,7 @@
 """Taking a checkpoint's tensors: this rank's share of each, packed for a backend."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,14 +9,16 @@ import torch
 from torch import Tensor
 
 from ..checkpoint.quantization import Rounding
-from ..common.errors import StartupError
 from ..kernels.backend import Backend
-from ..kernels.quantized import Quantized, Weight
+from ..kernels.quantized import Weight
 from .kv_format import KvFormat
 from .linear import ALL, Part, Projection
+from .packing import Packer
 from .rounding import Use, rounded
 from .sharding import Shard
 from .weights import Weights
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,12 @@ class Loader:
     def __init__(self, weights: Weights, target: Target) -> None:
         self.weights, self.target = weights, target
         self.backend, self.shard = target.backend, target.shard
-        self.loaded_bytes = 0
+        self.packer = Packer(target.backend, target.dtype, target.shard)
         self.adaptable: list[Projection] = []  # those that run through `Pass.project`
+
+    @property
+    def loaded_bytes(self) -> int:
+        return self.packer.nbytes
 
     def floats(self, name: str, width: int) -> Tensor:
         return self.weights.take(name, width).to(self.backend.device, torch.float32)
@@ -53,25 +61,25 @@ class Loader:
             bias = torch.cat(biases).to(self.target.dtype)
             if parts[0].columns != ALL and self.shard.rank:
                 bias = None  # the ranks' products are summed, so only one may add it
-        return Projection(parts, self.backend.pack(self.stacked(*parts, use=use), bias))
+        return self.packer.projection(parts, [self._rows(part, use) for part in parts], bias)
 
-    def stacked(self, *parts: Part, use: Use = "layer") -> Weight:
-        pieces: list[Any] = [self._piece(part, use) for part in parts]
-        if isinstance(pieces[0], Quantized):
-            weight: Weight = Quantized.stack(pieces)
-        else:
-            weight = torch.cat(pieces).to(self.target.dtype)
-        self.loaded_bytes += weight.nbytes
-        return weight
+    def experts(self, each: Sequence[Sequence[Part]]) -> object:
+        """One product for all of a layer's experts, from the matrices that each one stacks."""
+        schemes = {self.weights.scheme(f"{part.name}.weight") for parts in each for part in parts}
+        if is_mixed := len(schemes) > 1:
+            log.warning(
+                "%s and its neighbours differ in format, and are held unquantised", each[0][0].name
+            )
 
-    def _piece(self, part: Part, use: Use) -> Weight:
-        rows = self.weights.take(f"{part.name}.weight", part.outputs, part.inputs)[part.rows]
-        weight = rounded(rows, part.name, self.target.rounding, use, self.target.dtype)
-        if isinstance(weight, Tensor):
-            return weight[:, part.columns]
-        try:
-            return weight.columns(part.columns)
-        except ValueError as reason:
-            raise StartupError(
-                f"--tensor-parallel-size {self.shard.size} cannot split {part.name}: {reason}"
-            ) from None
+        def rows(part: Part) -> Weight:
+            weight = self._rows(part, "layer")
+            return weight.dequantize() if is_mixed and not isinstance(weight, Tensor) else weight
+
+        return self.packer.experts((parts[0], [*map(rows, parts)]) for parts in each)
+
+    def _rows(self, part: Part, use: Use) -> Weight:
+        rounding, dtype = self.target.rounding, self.target.dtype
+        whole = self.weights.matrix(f"{part.name}.weight", part.outputs, part.inputs, dtype)
+        if isinstance(whole, Tensor):
+            return rounded(whole[part.rows], part.name, rounding, use, dtype)
+        return whole.rows(part.rows)

@@ -29,10 +29,7 @@ class Mixture:
     ) -> None:
         hidden, inner = config.hidden_size, experts.intermediate_size
         each = [_parts(loader, f"{name}.experts.{i}", hidden, inner) for i in range(experts.count)]
-        gate_up, down = (
-            loader.backend.pack_experts(loader.stacked(*one) for one in every)
-            for every in zip(*each, strict=True)
-        )
+        gate_up, down = map(loader.experts, zip(*each, strict=True))
         self._experts = Experts(
             gate_up, down, experts.per_token, experts.renormalize, config.hidden_act
         )

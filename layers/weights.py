@@ -3,10 +3,10 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from hashlib import sha256
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,9 +14,14 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..checkpoint.files import weight_files
+from ..checkpoint.schemes import Quantization, Scheme
 from ..common.errors import StartupError
+from ..kernels.quantized import Weight
+from .formats.base import FLOATS, WeightFormat
+from .formats.finding import FOR_ACTIVATIONS, quantised_matrices
 
 _SAMPLED_VALUES = 4096
+_MAPPINGS_OF_A_FILE = 64
 # From PEFT's and other families' names for a tensor to the one that the decoder asks for.
 _RENAMES = {
     r"^base_model\.model\.": "",
@@ -37,6 +42,12 @@ class Weights(Protocol):
 
     def has(self, name: str) -> bool: ...
 
+    def matrix(self, name: str, outputs: int, inputs: int, dtype: torch.dtype) -> Weight:
+        """As `take`, but it may be quantised. `dtype` is the model's."""
+
+    def scheme(self, name: str) -> Scheme | None:
+        """Of a matrix that is still to be taken."""
+
     def finish(self) -> str:
         """Check that every tensor was taken, and return a digest of them."""
 
@@ -45,6 +56,8 @@ class _Safetensors:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.aliases: list[str] = []
+        self._mapping: Any = None
+        self._bytes_left = 0
         try:
             with safe_open(path, "pt") as shard:
                 self.names: list[str] = shard.keys()
@@ -52,9 +65,14 @@ class _Safetensors:
             raise StartupError(f"{path} is damaged or truncated: {error}") from None
 
     def read(self, name: str) -> Tensor:
-        # One mapping a tensor: its pages leave this process as soon as it has been packed.
-        with safe_open(self.path, "pt") as shard:
-            tensor: Tensor = shard.get_tensor(name)
+        # Pages leave this process with their mapping, so one serves only a little of the file.
+        # It serves several small tensors, since each new one parses a header of thousands.
+        if not (mapping := self._mapping):
+            mapping = safe_open(self.path, "pt")
+            self._bytes_left = self.path.stat().st_size // _MAPPINGS_OF_A_FILE
+        tensor: Tensor = mapping.get_tensor(name)
+        self._bytes_left -= tensor.nbytes
+        self._mapping = mapping if self._bytes_left > 0 else None
         return tensor
 
     def read_all(self) -> dict[str, Tensor]:
@@ -98,21 +116,44 @@ def _open_files(place: Path) -> Iterator[_File]:
         yield _Pickled(path) if path.suffix == ".bin" else _Safetensors(path)
 
 
-def stored_tensors(folder: Path) -> dict[str, Tensor]:
+def stored_tensors(folder: Path, without: Collection[str] = ()) -> dict[str, Tensor]:
     """All of them, mapped rather than read, and named as the files spell them."""
     tensors: dict[str, Tensor] = {}
     for file in _open_files(folder):
         for name, tensor in file.read_all().items():
+            if name in without:
+                continue
             if name.endswith(("weight", "_proj")):  # masks and tables are often whole numbers
                 _refuse_quantised(file, name, tensor)
             tensors[name] = tensor
     return tensors
 
 
+class StoredTensors(Mapping[str, Tensor]):
+    """Named as the files spell them, and each mapped only while it is in use."""
+
+    def __init__(self, place: Path) -> None:
+        self.files = list(_open_files(place))
+        self._holders = {name: file for file in self.files for name in file.names}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._holders[name].read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._holders
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._holders)
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+
 def _refuse_quantised(file: _File, name: str, tensor: Tensor) -> None:
-    if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+    if tensor.dtype not in FLOATS:
         raise StartupError(
-            f"{file.path}: tensor {name} is {tensor.dtype}; quantised weights are not supported"
+            f"{file.path}: tensor {name} is {tensor.dtype}; quantised weights need a "
+            "quantization_config that covers them"
         )
 
 
@@ -129,20 +170,39 @@ def digest_of(folder: Path) -> str:
 
 
 class StoredWeights:
-    def __init__(self, place: Path) -> None:
+    def __init__(self, place: Path, quantization: Quantization | None = None) -> None:
         """`place` is a model's folder, or an adapter's one file."""
-        self._place = place
+        self._place, self._is_quantised = place, bool(quantization)
         self._untaken: dict[str, tuple[_File, str]] = {}  # with its name in that file
         self._aliases: dict[str, tuple[_File, str]] = {}  # may be taken, and need not be
         self._digests: list[tuple[str, bytes]] = []
-        for file in _open_files(place):
+        tensors = StoredTensors(place)
+        self._quantised: dict[str, WeightFormat] = {
+            renamed(matrix.weight): matrix
+            for matrix in (quantised_matrices(tensors, quantization) if quantization else ())
+        }
+        for file in tensors.files:
             self._untaken |= {
                 renamed(n): (file, n) for n in file.names if not _NOT_NEEDED.search(n)
             }
             self._aliases |= {renamed(n): (file, n) for n in file.aliases}
 
     def has(self, name: str) -> bool:
-        return name in self._untaken
+        return name in self._untaken or name in self._quantised
+
+    def scheme(self, name: str) -> Scheme | None:
+        return self._quantised[name].scheme if name in self._quantised else None
+
+    def matrix(self, name: str, outputs: int, inputs: int, dtype: torch.dtype) -> Weight:
+        if not (stored := self._quantised.pop(name, None)):
+            return self.take(name, outputs, inputs)
+        for each in stored.stored_names():
+            self._account_for(renamed(each))
+        return stored.read(outputs, inputs, dtype)
+
+    def _account_for(self, name: str) -> None:
+        file, stored_name = self._untaken.pop(name)
+        self._digests.append((name, sampled_digest(file.read(stored_name))))
 
     def stored_name(self, name: str) -> str:
         return self._untaken[name][1]
@@ -163,6 +223,12 @@ class StoredWeights:
 
     def finish(self) -> str:
         self._aliases.clear()  # and with them the files' mappings
+        self._quantised.clear()
+        for name, (file, stored_name) in list(self._untaken.items()):
+            # AutoGPTQ gave a bias of zeros to each matrix that had none.
+            is_void = name.endswith("_proj.bias") and not file.read(stored_name).any()
+            if FOR_ACTIVATIONS.search(name) or (is_void and self._is_quantised):
+                self._account_for(name)
         if unused := sorted(name for _, name in self._untaken.values()):
             raise StartupError(f"{self._place} has a tensor that batonkv does not use: {unused[0]}")
         return _joined(self._digests)
@@ -190,6 +256,12 @@ class RandomWeights:
 
     def has(self, name: str) -> bool:
         return False
+
+    def scheme(self, name: str) -> Scheme | None:
+        return None
+
+    def matrix(self, name: str, outputs: int, inputs: int, dtype: torch.dtype) -> Weight:
+        return self.take(name, outputs, inputs)
 
     def take(self, name: str, *shape: int) -> Tensor:
         if "norm" in name:

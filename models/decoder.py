@@ -53,6 +53,7 @@ class Decoder(Model):
             self._head = loader.fixed_projection(head, use="vocabulary")
         self.projections = [*loader.adaptable, self._head]
         self.weights_digest, self.weight_bytes = weights.finish(), loader.loaded_bytes
+        self.can_capture &= loader.packer.only_kernels
 
     def cos_sin(self, rope: Rope | None) -> Tensor:
         """One table for all the layers that rotate alike."""

@@ -8,11 +8,13 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ..checkpoint.cache_layout import CacheLayout
-from ..checkpoint.config import ModelShape
+from ..checkpoint.config import ModelConfig, ModelShape
+from ..checkpoint.quantization import Rounding
 from ..common.errors import StartupError
 from ..kernels.backend import FP8, Batch
 from ..kernels.selfcheck import KernelUses
 from ..layers.cache_views import layer_views
+from ..layers.formats.forms import check_split
 from ..layers.linear import Project, Projection
 from ..layers.loader import Target
 
@@ -41,6 +43,8 @@ class Model(ABC):
         """[row, vocab] in float32, on every rank."""
 
     def project(self, x: Tensor, projection: Projection) -> Tensor:
+        if projection.composed:
+            return projection.composed(x)
         return self.backend.linear(x, projection.matrix)
 
     def kv_shape(self, num_blocks: int, block_size: int) -> tuple[int, ...]:
@@ -67,6 +71,7 @@ class Blueprint:
     kv_note: str = ""  # sets its KV apart from that of the same checkpoint run by other code
     why_not_tuned: str = ""
     can_split: bool = True  # over ranks
+    rounding: Rounding | None = None  # for its `Target`
 
     def check_ranks(self, size: int) -> None:
         if size > 1 and not self.can_split:
@@ -74,3 +79,5 @@ class Blueprint:
                 f"--tensor-parallel-size {size}: this model's class has no plan for splitting it"
             )
         self.uses.shape.check_ranks(size)
+        if isinstance(self.uses.shape, ModelConfig):
+            check_split(self.uses.shape, self.uses.forms, size)

@@ -1,11 +1,15 @@
 """Which code runs a checkpoint: the first tier that works."""
 
+from dataclasses import replace
+
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.families import FAMILIES
 from ..checkpoint.general import transformers_config
+from ..checkpoint.quantization import QuantizationName, nearest_rounding, resolve_rounding
 from ..common.errors import StartupError
 from ..kernels.selfcheck import KernelUses
+from ..layers.formats.forms import forms_of
 from ..layers.loader import Target
 from ..layers.weights import RandomWeights, StoredWeights
 from .decoder import Decoder
@@ -22,8 +26,19 @@ TUNED: dict[str, type[Decoder]] = {
 }
 
 
-def blueprint_of(checkpoint: Checkpoint, dummy: bool = False) -> Blueprint:
+def blueprint_of(
+    checkpoint: Checkpoint, dummy: bool = False, quantization: QuantizationName | None = None
+) -> Blueprint:
     """Reads no weights. With `dummy`, building reads none either, and makes them up."""
+    rounding = resolve_rounding(quantization, checkpoint.quantization)
+    if dummy and checkpoint.quantization:
+        rounding = rounding or nearest_rounding(checkpoint.quantization)
+    found = _of_first_tier(checkpoint, dummy)
+    uses = replace(found.uses, forms=forms_of(checkpoint, rounding))
+    return replace(found, uses=uses, rounding=rounding)
+
+
+def _of_first_tier(checkpoint: Checkpoint, dummy: bool) -> Blueprint:
     try:
         config = tuned_config(checkpoint)
     except ValueError as reason:
@@ -34,7 +49,8 @@ def blueprint_of(checkpoint: Checkpoint, dummy: bool = False) -> Blueprint:
         return general_blueprint(checkpoint, dummy, str(reason))
 
     def build(target: Target) -> Model:
-        weights = RandomWeights() if dummy else StoredWeights(checkpoint.folder)
+        folder, quantization = checkpoint.folder, checkpoint.quantization
+        weights = RandomWeights() if dummy else StoredWeights(folder, quantization)
         return TUNED[checkpoint.architecture](config, weights, target)
 
     return Blueprint("tuned", KernelUses.of(config), build)

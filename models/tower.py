@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from copy import deepcopy
 from hashlib import sha256
 from io import BytesIO
@@ -16,7 +17,7 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..common.errors import ImageError
 from ..images.files import decoded
 from ..images.processor import ImageProcessor
-from ..layers.weights import sampled_digest, stored_tensors
+from ..layers.weights import StoredTensors, sampled_digest
 
 _PARTS = r"(^|\.)(vision_model|connector|vision_tower|multi_modal_projector|visual|embed_vision)\."
 _LARGE_IMAGE = 2048, 2048
@@ -35,7 +36,7 @@ class Tower:
         """A `ValueError` says why it cannot be loaded."""
         self._processor, self._dtype, self._device = processor, dtype, device
         kind, config = getattr(transformers, checkpoint.architecture), processor.lineage.config
-        tensors = {} if dummy else _own(stored_tensors(checkpoint.folder))
+        tensors = {} if dummy else _own(StoredTensors(checkpoint.folder))
         with torch.random.fork_rng([]):
             torch.manual_seed(0)  # dummy weights are the same in every process
             network, missing = _load(kind, _without_text(config), tensors, dtype)
@@ -73,8 +74,8 @@ def _rows(features: Tensor | list[Tensor]) -> Tensor:
     return (features if isinstance(features, Tensor) else torch.cat(features)).flatten(0, -2)
 
 
-def _own(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    own = {name: tensor for name, tensor in tensors.items() if re.search(_PARTS, name)}
+def _own(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    own = {name: tensors[name] for name in tensors if re.search(_PARTS, name)}
     for name, tensor in own.items():
         if tensor.ndim > 1 and tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"its tensor {name} is quantised")

@@ -29,6 +29,7 @@ from .hollow import hollow, made_up
 from .likeness import as_experts
 from .model import GeneralModel
 from .proof import Trial, long_past, row_errors, typical_error
+from .rounding import round_matrices
 from .survey import Survey, survey_of
 from .swap import Swap
 
@@ -84,10 +85,10 @@ def _build(
 ) -> Model:
     trial = Trial(survey)
     with _refusing(source.checkpoint):
-        if target.rounding:
-            raise UnservableError("--quantization needs the tuned tier")
         digest = "dummy" if dummy else digest_of(source.checkpoint.folder)
         network = made_up(source, target.dtype) if dummy else source.load(target.dtype)
+        if target.rounding:
+            round_matrices(network, survey, target.rounding, target.dtype)
         expected = None if dummy else trial.plain(network)
         swap = Swap(network, survey, shape, target)
         model = GeneralModel(network, survey, shape, target)

@@ -13,7 +13,8 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.general import decoded, own_class
-from ...layers.weights import stored_tensors
+from ...checkpoint.quantization import without_quantization
+from .state import StoredState
 
 log = logging.getLogger(__name__)
 
@@ -55,10 +56,11 @@ class ModelClass:
     def load(self, dtype: torch.dtype) -> Any:
         """Given the folder, transformers would also apply any adapter that lies in it."""
         folder = self.checkpoint.folder
+        state = StoredState(self.checkpoint, dtype)
         transformers.utils.logging.disable_progress_bar()
         network, report = self.kind.from_pretrained(
             None,
-            state_dict=stored_tensors(folder),
+            state_dict=state.tensors,
             config=deepcopy(self.config),
             dtype=dtype,
             output_loading_info=True,
@@ -72,16 +74,19 @@ class ModelClass:
             raise UnservableError(
                 f"tensor {name} has shape {list(stored)}, but the config means {list(meant)}"
             )
-        if unused := sorted(report["unexpected_keys"]):
+        if unused := state.check_loaded(report["unexpected_keys"]):
             log.warning("%d stored tensors are not used, such as %r", len(unused), unused[0])
         return network.eval().requires_grad_(False)
 
 
 def _for_serving(raw: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys by which training or an export asked for other outputs."""
+    """Without the keys by which training or an export asked for other outputs.
+
+    Nor is transformers told of quantised weights, for which it would bring modules of its own.
+    """
     return {
         key: _for_serving(value) if key == "text_config" and value else value
-        for key, value in raw.items()
+        for key, value in without_quantization(raw).items()
         if key not in _OUTPUT_KEYS
     }
 

@@ -10,8 +10,10 @@ from transformers import PreTrainedModel
 
 from ...checkpoint.config import ExpertsConfig, ModelShape
 from ...kernels.backend import Activation, Experts
-from ...layers.linear import ALL, Projection
+from ...kernels.quantized import Weight
+from ...layers.linear import ALL, Part, Projection
 from ...layers.loader import Target
+from ...layers.packing import Packer
 from .classes import linear_weight
 from .likeness import (
     ATTENTION,
@@ -23,6 +25,7 @@ from .likeness import (
 )
 from .modules import GatedMlp, Linear, Mixture, Product, RmsNorm, RotaryAttention, Siblings
 from .parallel import Split
+from .stand_in import StandIn, pieces_of
 from .survey import Survey
 
 
@@ -35,7 +38,9 @@ class Swap:
         self._like = ops.embed(one, torch.zeros(1, dtype=torch.int32, device=ops.device))
         self.projections: list[Projection] = []
         self.weight_bytes = 0
+        self._packer = Packer(ops, target.dtype, target.shard)
         self._visit(network, "")
+        self.weight_bytes += self._packer.nbytes
         network.to(ops.device)
 
     def _visit(self, module: nn.Module, prefix: str) -> None:
@@ -54,7 +59,7 @@ class Swap:
     def _like_one_of_ours(self, module: nn.Module, path: str) -> nn.Module | None:
         ops = self._target.backend
         if experts := as_experts(module, self._survey, path):
-            return self._mixture(module, *experts)
+            return self._mixture(module, path, *experts)
         if self._attends_as_we_do(module, path):
             *qkv, out = ATTENTION
             products = (self._product(module, f"{path}.", names) for names in (qkv, [out]))
@@ -90,8 +95,11 @@ class Swap:
         for name, own in module.named_parameters(recurse=False):
             follows = own.dtype == self._target.dtype and not isinstance(module, nn.Embedding)
             kept = own.to(activations if follows else own.dtype).contiguous()
+            kept, size = (
+                kept.held(self._like.device) if isinstance(kept, StandIn) else (kept, kept.nbytes)
+            )
             setattr(module, name, nn.Parameter(kept, requires_grad=False))
-            self.weight_bytes += kept.nbytes
+            self.weight_bytes += size
 
     def _linears(self, module: nn.Module, prefix: str) -> list[list[str]]:
         """Its matrices, in groups that can run as one product."""
@@ -110,30 +118,35 @@ class Swap:
             setattr(module, name, Linear(own, part, self._like))
 
     def _product(self, module: nn.Module, prefix: str, names: list[str]) -> Product:
-        shard, parts, weights, biases = self._target.shard, [], [], []
+        shard, parts, pieces, biases = self._target.shard, [], list[Weight](), []
         for name in names:
             child: Any = module.get_submodule(name)
             whole = cast(Tensor, linear_weight(child))
             parts.append(part := self._split.part(prefix + name, *whole.shape))
-            weights.append(whole[part.rows, part.columns])
+            pieces += pieces_of(whole[part.rows])
             # Where the ranks' products are summed, only one may add the bias.
             adds = child.bias is not None and not (part.columns != ALL and shard.rank)
-            biases.append((child.bias if adds else whole.new_zeros(len(whole)))[part.rows])
+            biases.append((child.bias if adds else torch.zeros(len(whole)))[part.rows])
         bias = torch.cat(biases).to(self._target.dtype)
-        weight = self._own(torch.cat(weights) if len(names) > 1 else weights[0])
-        matrix = self._target.backend.pack(weight, bias if bias.any() else None)
-        self.projections.append(Projection(tuple(parts), matrix))
+        self.projections.append(
+            self._packer.projection(parts, pieces, bias if bias.any() else None)
+        )
         return Product(self.projections[-1], shard, self._split.gathers(prefix + names[0]))
 
-    def _mixture(self, module: Any, config: ExpertsConfig, activation: Activation) -> Mixture:
+    def _mixture(
+        self, module: Any, path: str, config: ExpertsConfig, activation: Activation
+    ) -> Mixture:
         ops, shard = self._target.backend, self._target.shard
         own = shard.span(config.intermediate_size)
-        gate_up = module.gate_up_proj.unflatten(1, (2, -1))[:, :, own].flatten(1, 2)
-        packed = [ops.pack_experts(self._own(w)) for w in (gate_up, module.down_proj[:, :, own])]
-        experts = Experts(packed[0], packed[1], config.per_token, True, activation)
-        return Mixture(ops, experts, config.count, shard)
 
-    def _own(self, weight: Tensor) -> Tensor:
-        weight = weight.detach().to(self._target.dtype).contiguous()
-        self.weight_bytes += weight.nbytes
-        return weight
+        def packed(name: str, halves: int, rows: slice, columns: slice) -> object:
+            _, outputs, inputs = (every := getattr(module, name)).shape
+            part = Part(f"{path}.{name}", outputs, inputs, rows, columns)
+            return self._packer.experts(
+                (part, [piece for half in one.chunk(halves) for piece in pieces_of(half[rows])])
+                for one in every.unbind()
+            )
+
+        gate_up, down = packed("gate_up_proj", 2, own, ALL), packed("down_proj", 1, ALL, own)
+        experts = Experts(gate_up, down, config.per_token, True, activation)
+        return Mixture(ops, experts, config.count, shard)

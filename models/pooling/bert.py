@@ -52,6 +52,8 @@ ENCODERS = {  # by model type
 
 def bert_blueprint(checkpoint: Checkpoint, pooling: Pooling, dummy: bool) -> PoolingBlueprint:
     """A `ValueError` leaves the checkpoint to the general tier."""
+    if checkpoint.quantization:
+        raise ValueError("a quantised encoder is not tuned")
     config = transformers_config(checkpoint.raw_config)
     usual = {"hidden_act": "gelu", "activation": "gelu", "position_embedding_type": "absolute"}
     for key, value in (usual | {"is_decoder": False, "embedding_size": config.hidden_size}).items():
@@ -60,7 +62,7 @@ def bert_blueprint(checkpoint: Checkpoint, pooling: Pooling, dummy: bool) -> Poo
     names, heads = ENCODERS[config.model_type], config.num_attention_heads
 
     def build(target: Target, room: Room) -> Network:
-        weights = TrunkWeights(checkpoint.folder, names.trunk, dummy)
+        weights = TrunkWeights(checkpoint, names.trunk, dummy)
         return Bert(config, names, pooling, Loader(weights, target))
 
     def check(backend: Any, dtype: torch.dtype) -> None:

@@ -45,7 +45,7 @@ def causal_blueprint(checkpoint: Checkpoint, pooling: Pooling, dummy: bool) -> P
     )
 
     def build(target: Target, room: Room) -> Network:
-        weights, head = TrunkWeights(checkpoint.folder, "model", dummy), None
+        weights, head = TrunkWeights(checkpoint, "model", dummy), None
         if pooling.labels:
             shape = len(pooling.labels), config.hidden_size
             head = HeadLayer(weights, "score", shape, target.backend.device, has_bias=False)

@@ -27,7 +27,7 @@ def general_blueprint(
         return StartupError(f"{checkpoint.architecture} cannot be served: {reason}")
 
     raw = checkpoint.raw_config
-    if raw.get("quantization_config") or getattr(checkpoint.config, "own_code", False):
+    if checkpoint.quantization or getattr(checkpoint.config, "own_code", False):
         raise refusal("only transformers' own classes pool, and only unquantised")
     auto = (
         transformers.AutoModelForSequenceClassification

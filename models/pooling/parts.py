@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.pooling import Activation, Mode
+from ...checkpoint.schemes import Scheme
 from ...common.errors import StartupError
 from ...kernels.backend import Backend
 from ...kernels.device import upload
+from ...kernels.quantized import Weight
 from ...layers.loader import Target
 from ...layers.weights import RandomWeights, StoredWeights, Weights
 from ...protocol.pooling import Text
@@ -59,8 +61,9 @@ class TrunkWeights:
     Heads that are not asked for, such as the one that it was trained with, are left.
     """
 
-    def __init__(self, folder: Path, trunk: str, dummy: bool) -> None:
-        self._stored: Weights = RandomWeights() if dummy else StoredWeights(folder)
+    def __init__(self, checkpoint: Checkpoint, trunk: str, dummy: bool) -> None:
+        folder, quantization = checkpoint.folder, checkpoint.quantization
+        self._stored: Weights = RandomWeights() if dummy else StoredWeights(folder, quantization)
         self._trunk = f"{trunk}."
 
     def has(self, name: str) -> bool:
@@ -68,6 +71,12 @@ class TrunkWeights:
 
     def take(self, name: str, *shape: int) -> Tensor:
         return self._stored.take(self._stored_name(name), *shape)
+
+    def matrix(self, name: str, outputs: int, inputs: int, dtype: torch.dtype) -> Weight:
+        return self._stored.matrix(self._stored_name(name), outputs, inputs, dtype)
+
+    def scheme(self, name: str) -> Scheme | None:
+        return self._stored.scheme(self._stored_name(name))
 
     def finish(self) -> str:
         return ""

@@ -60,7 +60,7 @@ def test_old_and_new_spellings_give_the_same_logits(tmp_path):
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"sliding_window": 16}, "sliding_window"),
         ({"residual_multiplier": 0.5}, "residual_multiplier"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),

@@ -80,7 +80,7 @@ def test_vllms_usual_arguments_work_and_a_seed_repeats_a_run(tiny_model):
 @pytest.mark.parametrize(
     "given",
     [
-        {"quantization": "awq"},
+        {"quantization": "bitsandbytes"},
         {"tensor_parallel_size": 0},
         {"dtype": "int8"},
         {"block_size": 0},

@@ -2,9 +2,7 @@
 
 import asyncio
 import secrets
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from threading import Barrier, Lock, current_thread
 
 import pytest
 import torch
@@ -14,84 +12,28 @@ from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.common.errors import ProtocolError, StartupError
 from batonkv.common.sockets import listen
 from batonkv.engine.engine import load_engine
-from batonkv.engine.execution import ranks as collectives
 from batonkv.engine.settings import EngineSettings
-from batonkv.kernels.choice import choose_backend
 from batonkv.kernels.cpu.backend import CpuBackend
-from batonkv.kernels.scattered import scattered_batch
 from batonkv.kvtransfer.choice import open_transports
 from batonkv.kvtransfer.ranks import OwnRank, Ranks, RankTransport, memory_by_head
-from batonkv.layers.loader import Target
 from batonkv.layers.sharding import Shard
-from batonkv.models.general.classes import ModelClass
-from batonkv.models.registry import blueprint_of
 from support.families import save_family
 from support.fleet import NIXL_ON_LOOPBACK
-
-CPU = torch.device("cpu")
-
-
-class Threads:
-    """In place of torch.distributed, with a thread for each rank."""
-
-    def __init__(self, size):
-        self._barrier, self._offered = Barrier(size, timeout=60), {}
-
-    def all_gather(self, parts, own):
-        self._offered[current_thread().rank] = own.clone()
-        self._barrier.wait()
-        parts[:] = [tensor for _, tensor in sorted(self._offered.items())]
-        self._barrier.wait()
-
-    def all_reduce(self, tensor):
-        self.all_gather(parts := [], tensor)
-        tensor.copy_(sum(parts))
-
-    def broadcast(self, tensor, source):
-        self.all_gather(parts := [], tensor)
-        tensor.copy_(parts[source])
-
-
-def assert_four_ranks_compute_the_whole(folder, monkeypatch, most_weights):
-    blueprint = blueprint_of(Checkpoint.open(folder))
-    monkeypatch.setattr(collectives, "distributed", Threads(4))
-
-    def run(shard):
-        current_thread().rank = shard.rank
-        model = blueprint.build(Target(choose_backend("auto", CPU, 1), torch.float32, 64, shard))
-        batch, blocks = scattered_batch([(45, 45), (3, 3)])
-        pool = torch.zeros(model.kv_shape(blocks, 16))
-        return model, model.logits(model.forward(batch, pool)), pool
-
-    shards = [collectives.RankShard(rank, 4, device=CPU) for rank in range(4)]
-    with ThreadPoolExecutor(4) as threads:
-        whole, expected, whole_pool = threads.submit(run, Shard()).result()
-        results = list(threads.map(run, shards))
-    for shard, (model, logits, pool) in zip(shards, results, strict=True):
-        torch.testing.assert_close(logits, expected, rtol=0, atol=2e-4)
-        own = whole_pool[:, list(shard.heads(whole_pool.shape[1]))]
-        torch.testing.assert_close(pool, own, rtol=0, atol=2e-4)
-        assert model.weights_digest == whole.weights_digest
-        assert model.weight_bytes < most_weights * whole.weight_bytes
+from support.ranks import assert_ranks_compute_the_whole
 
 
 @pytest.mark.parametrize("family", ["llama2", "qwen2", "granite", "gemma3", "mixtral"])
 def test_four_ranks_hold_a_quarter_each_and_compute_the_whole(tmp_path, monkeypatch, family):
     model = save_family(tmp_path, family)
-    assert_four_ranks_compute_the_whole(model, monkeypatch, 0.35)  # with replicated KV heads
+    # With replicated KV heads.
+    assert_ranks_compute_the_whole(Checkpoint.open(model), monkeypatch, 0.35)
 
 
 @pytest.mark.parametrize("model_type", ["olmo2", "phi3", "gpt_neox", "qwen2_moe", "starcoder2"])
 def test_four_ranks_follow_the_plan_of_a_transformers_class(tmp_path, monkeypatch, model_type):
-    load, lock = ModelClass.load, Lock()
-
-    def load_alone(*arguments):
-        with lock:  # transformers patches torch while it loads
-            return load(*arguments)
-
-    monkeypatch.setattr(ModelClass, "load", load_alone)
     save_tiny_checkpoint(model_type, tmp_path)
-    assert_four_ranks_compute_the_whole(tmp_path, monkeypatch, 0.55)  # with whole embeddings
+    # With whole embeddings.
+    assert_ranks_compute_the_whole(Checkpoint.open(tmp_path), monkeypatch, 0.55)
 
 
 def load_second_rank(model, shard=Shard):

@@ -1,0 +1,62 @@
+"""A checkpoint's tensors for its class to load, with a stand-in for each quantised matrix."""
+
+import logging
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...checkpoint.checkpoint import Checkpoint
+from ...common.errors import StartupError
+from ...kernels.quantized import Quantized
+from ...layers.formats.base import WeightFormat
+from ...layers.formats.finding import FOR_ACTIVATIONS, quantised_matrices
+from ...layers.weights import StoredTensors, stored_tensors
+from .stand_in import StandIn
+
+log = logging.getLogger(__name__)
+
+_CHANGES_A_MATRIX = re.compile(r"(scale|scales|scale_inv|scale_2|zeros|zero_point|g_idx)$")
+
+
+class StoredState:
+    """A quantised matrix is read from its file whenever it is needed, so none is held twice."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+        folder, self._quantization, self._dtype = checkpoint.folder, checkpoint.quantization, dtype
+        self._was_read: set[str] = set()
+        matrices = []
+        if self._quantization:
+            matrices = list(quantised_matrices(StoredTensors(folder), self._quantization))
+        taken = {name for matrix in matrices for name in matrix.stored_names()}
+        self.tensors = stored_tensors(folder, taken) | {
+            m.weight: self._stand_in(m) for m in matrices
+        }
+
+    def _stand_in(self, matrix: WeightFormat) -> Tensor:
+        *experts, outputs, inputs = shape = matrix.shape()
+        each = [replace(matrix, expert=i) for i in range(experts[0])] if experts else [matrix]
+        sources = [partial(self._read, one, outputs, inputs) for one in each]
+        stand_in = StandIn.of(sources, shape, self._dtype)
+        return stand_in.mT if matrix.TRANSPOSED else stand_in
+
+    def _read(self, matrix: WeightFormat, outputs: int, inputs: int) -> Quantized:
+        self._was_read.add(matrix.weight)
+        return matrix.read(outputs, inputs, self._dtype)
+
+    def check_loaded(self, unexpected: Iterable[str]) -> list[str]:
+        """Once the class has taken its tensors. Returns those that it was expected to use."""
+        self.tensors = {}
+        unused = sorted(name for name in unexpected if not FOR_ACTIVATIONS.search(name))
+        if self._quantization and (name := next(filter(_CHANGES_A_MATRIX.search, unused), None)):
+            raise StartupError(f"the checkpoint has a tensor that batonkv does not use: {name}")
+        if widened := self._was_read:
+            log.warning(
+                "%d quantised matrices are held unquantised, since the class reshapes them or "
+                "joins them with unquantised ones, such as %r",
+                *(len(widened), min(widened)),
+            )
+        return unused
