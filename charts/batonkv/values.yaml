@@ -1,6 +1,6 @@
 model:
-  # Required. A name on the Hugging Face hub, an s3:// or gs:// folder, or a folder in the pod,
-  # such as /models/my-model.
+  # Required, unless `models` has one. A name on the Hugging Face hub, an s3:// or gs:// folder,
+  # or a folder in the pod, such as /models/my-model.
   name: ""
   # Pin a commit. A cache that holds a branch is never refreshed.
   revision: ""
@@ -28,6 +28,12 @@ model:
   token:
     existingSecret: ""
     key: token
+
+# More models behind the same routers, each with its own nodes (docs/several-models.md). An entry
+# has the shape of this file, and what it sets holds for that model:
+#   - model: { name: Qwen/Qwen3-1.7B, servedNames: [fast] }
+#     decode: { replicas: 2 }
+models: []
 
 # Images in requests, for a model that takes them.
 media:

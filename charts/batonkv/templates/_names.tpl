@@ -12,9 +12,25 @@
 {{- $name -}}
 {{- end }}
 
+{{/* That, with the model's id for an entry of `models`. */}}
+{{- define "batonkv.ownName" -}}
+{{- $name := list (include "batonkv.name" .) .modelId | compact | join "-" -}}
+{{- if gt (len $name) 44 -}}
+{{- $name = printf "%s-%s" (trunc 35 $name) (print .Release.Name "/" .modelId | sha256sum | trunc 8) -}}
+{{- end -}}
+{{- $name -}}
+{{- end }}
+
+{{/*
+An entry's pods go by another name. So the selectors of the model at the top, which cannot change,
+pass them over, and so does a router of release 0.1, which would take any node for its model's.
+*/}}
 {{- define "batonkv.releaseLabels" -}}
-app.kubernetes.io/name: batonkv
+app.kubernetes.io/name: batonkv{{ if .modelId }}-model{{ end }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- with .modelId }}
+batonkv/model: {{ quote . }}
+{{- end }}
 {{- end }}
 
 {{/* Takes the root context and a component. */}}
@@ -25,15 +41,21 @@ app.kubernetes.io/component: {{ last . }}
 
 {{/* Takes the root context and a list of components. */}}
 {{- define "batonkv.selector" -}}
-matchLabels: {{- include "batonkv.releaseLabels" (first .) | nindent 2 }}
+{{- $labels := include "batonkv.releaseLabels" (first .) -}}
+{{- $several := (first .).Values.models -}}
+{{- if $several }}{{ $labels = omit (fromYaml $labels) "app.kubernetes.io/name" | toYaml }}{{ end -}}
+matchLabels: {{- nindent 2 $labels }}
 matchExpressions:
+  {{- if $several }}
+  - { key: app.kubernetes.io/name, operator: In, values: [batonkv, batonkv-model] }
+  {{- end }}
   - { key: app.kubernetes.io/component, operator: In, values: {{ last . | toJson }} }
 {{- end }}
 
 {{/* Takes the root context and a suffix for the name. Ends with the labels, so more can follow. */}}
 {{- define "batonkv.metadata" -}}
 {{- $root := first . -}}
-name: {{ list (include "batonkv.name" $root) (last .) | compact | join "-" }}
+name: {{ list (include "batonkv.ownName" $root) (last .) | compact | join "-" }}
 namespace: {{ $root.Release.Namespace | quote }}
 labels:
   {{- include "batonkv.releaseLabels" $root | nindent 2 }}
@@ -103,6 +125,6 @@ http{{ if (.Values.tls).existingSecret }}s{{ end -}}
 {{- define "batonkv.nodeAccount" -}}
 {{- $account := (include "batonkv.roleValues" . | fromYaml).serviceAccount | default dict -}}
 {{- if $account.name }}{{ $account.name }}
-{{- else if $account.create }}{{ include "batonkv.name" (first .) }}-{{ last . }}
+{{- else if $account.create }}{{ include "batonkv.ownName" (first .) }}-{{ last . }}
 {{- end -}}
 {{- end }}

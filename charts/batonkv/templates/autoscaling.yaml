@@ -1,3 +1,7 @@
+{{- $several := .Values.models }}
+{{- $models := dict }}
+{{- include "batonkv.models" (list $ $models) }}
+{{- range $ := $models.contexts }}
 {{- range $role, $metric := dict "prefill" "batonkv_queued_prompt_tokens" "decode" "vllm:kv_cache_usage_perc" }}
 {{- $scaling := (get $.Values $role).autoscaling }}
 {{- if $scaling.enabled }}
@@ -12,7 +16,7 @@ apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata: {{- include "batonkv.metadata" (list $ $role) | nindent 2 }}
 spec:
-  scaleTargetRef: { name: {{ include "batonkv.name" $ }}-{{ $role }} }
+  scaleTargetRef: { name: {{ include "batonkv.ownName" $ }}-{{ $role }} }
   minReplicaCount: {{ int $scaling.minReplicas }}
   maxReplicaCount: {{ int $scaling.maxReplicas }}
   advanced:
@@ -27,9 +31,15 @@ spec:
       metricType: AverageValue
       metadata:
         serverAddress: {{ required "autoscaling needs monitoring.prometheusUrl" $.Values.monitoring.prometheusUrl | quote }}
-        query: sum({{ $metric }}{ {{- include "batonkv.series" $ }},component="{{ $role }}"})
+        {{- $series := printf "%s,component=%q" (include "batonkv.series" $) $role }}
+        {{- if $several }}
+        {{- $series = printf "%s,model_name=%q" $series (include "batonkv.servedName" $.Values) }}
+        {{- end }}
+        {{- $query := printf "sum(%s{%s})" $metric $series }}
+        query: {{ if $several }}{{ quote $query }}{{ else }}{{ $query }}{{ end }}
         threshold: {{ quote $scaling.target }}
         # Or KEDA takes missing series for an idle fleet, and shrinks it.
         ignoreNullValues: "false"
+{{- end }}
 {{- end }}
 {{- end }}

@@ -1,13 +1,18 @@
-{{- if .Values.disruptionBudget.enabled }}
-{{- range list "router" "prefill" "decode" }}
+{{- $models := dict }}
+{{- include "batonkv.models" (list $ $models) }}
+{{- $guarded := list (list $ "router") }}
+{{- range $models.contexts }}{{ $guarded = concat $guarded (list (list . "prefill") (list . "decode")) }}{{ end }}
+{{- range $guarded }}
+{{- $budget := (first .).Values.disruptionBudget }}
+{{- if $budget.enabled }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
-metadata: {{- include "batonkv.metadata" (list $ .) | nindent 2 }}
+metadata: {{- include "batonkv.metadata" . | nindent 2 }}
 spec:
-  maxUnavailable: {{ toJson $.Values.disruptionBudget.maxUnavailable }}
+  maxUnavailable: {{ toJson $budget.maxUnavailable }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
-    matchLabels: {{- include "batonkv.selectorLabels" (list $ .) | nindent 6 }}
+    matchLabels: {{- include "batonkv.selectorLabels" . | nindent 6 }}
 {{- end }}
 {{- end }}

@@ -1,4 +1,7 @@
 {{- $made := dict }}
+{{- $models := dict }}
+{{- include "batonkv.models" (list $ $models) }}
+{{- range $ := $models.contexts }}
 {{- range $role := list "prefill" "decode" }}
 {{- $account := (include "batonkv.roleValues" (list $ $role) | fromYaml).serviceAccount | default dict }}
 {{- $name := include "batonkv.nodeAccount" (list $ $role) }}
@@ -17,5 +20,6 @@ metadata:
   annotations: {{ toJson . }}
   {{- end }}
 automountServiceAccountToken: false
+{{- end }}
 {{- end }}
 {{- end }}

@@ -1,3 +1,6 @@
+{{- $models := dict }}
+{{- include "batonkv.models" (list $ $models) }}
+{{- range $ := $models.contexts }}
 {{- range $role := list "prefill" "decode" }}
 {{- $own := include "batonkv.roleValues" (list $ $role) | fromYaml }}
 {{- $pod := dict "root" $ "component" $role "own" $own }}
@@ -62,10 +65,13 @@ spec:
             {{- end }}
             {{- if ($own.diskCache).volume }}
             {{- /* Roles may differ in their ranks, and would overwrite each other's blocks. */}}
-            - --disk-cache-dir=/var/cache/batonkv/{{ $role }}
+            - --disk-cache-dir=/var/cache/batonkv/{{ list $.modelId $role | compact | join "-" }}
             - --disk-cache-gib={{ $own.diskCache.sizeGiB | default 32 }}
             {{- /* A new pod starts as soon as the old one is deleted, which still has its folder. */}}
             - --disk-cache-wait={{ add $.Values.preStopSeconds 25 }}
+            {{- end }}
+            {{- if $.modelId }}
+            - {{ include "batonkv.literal" (print "--router-flags=" (include "batonkv.ownRouterFlags" $)) }}
             {{- end }}
             {{- include "batonkv.args" $pod | nindent 12 }}
           env: {{- include "batonkv.env" $pod | nindent 12 }}
@@ -95,4 +101,5 @@ spec:
         - {{ set (deepCopy .) "name" "batonkv-disk-cache" | toJson }}
         {{- end }}
         {{- include "batonkv.volumes" $pod | nindent 8 }}
+{{- end }}
 {{- end }}

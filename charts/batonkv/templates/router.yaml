@@ -1,6 +1,10 @@
 {{- $name := include "batonkv.name" . }}
 {{- $own := .Values.router }}
-{{- $pod := dict "root" . "component" "router" "own" $own }}
+{{- $models := dict }}
+{{- include "batonkv.models" (list . $models) }}
+{{- $given := first $models.contexts }}
+{{- $pod := dict "root" $given "component" "router" "own" $own }}
+{{- $place := dict "root" . "component" "router" "own" $own }}
 {{- $tenants := .Values.tenants | default dict }}
 apiVersion: apps/v1
 kind: Deployment
@@ -14,10 +18,10 @@ spec:
   selector:
     matchLabels: {{- include "batonkv.selectorLabels" (list . "router") | nindent 6 }}
   template:
-    metadata: {{- include "batonkv.podMetadata" $pod | nindent 6 }}
+    metadata: {{- include "batonkv.podMetadata" $place | nindent 6 }}
     spec:
       serviceAccountName: {{ $name }}-router
-      {{- include "batonkv.podSpec" $pod | nindent 6 }}
+      {{- include "batonkv.podSpec" $place | nindent 6 }}
       {{- include "batonkv.gracePeriod" $pod | nindent 6 }}
       {{- if or (include "batonkv.generatedKeys" .) $own.initContainers }}
       initContainers:
@@ -45,7 +49,7 @@ spec:
           command: [batonkv, router]
           args:
             - --kubernetes-namespace={{ .Release.Namespace }}
-            - --kubernetes-selector=app.kubernetes.io/name=batonkv,app.kubernetes.io/instance={{ .Release.Name }},app.kubernetes.io/component in (prefill,decode)
+            - --kubernetes-selector=app.kubernetes.io/name{{ if .Values.models }} in (batonkv,batonkv-model){{ else }}=batonkv{{ end }},app.kubernetes.io/instance={{ .Release.Name }},app.kubernetes.io/component in (prefill,decode)
             - --disaggregate={{ .Values.disaggregate }}
             {{- if .Values.rebalance }}
             - --rebalance
@@ -81,6 +85,14 @@ spec:
             {{- if include "batonkv.exposed" . }}
             - --no-node-headers
             {{- end }}
+            {{- if $given.modelId }}
+            - {{ include "batonkv.literal" (printf "--model-flags=%s %s" (include "batonkv.shellWords" (list $given.Values.model.name)) (include "batonkv.ownRouterFlags" $given)) }}
+            {{- end }}
+            {{- $trusts := false }}
+            {{- range rest $models.contexts }}{{ $trusts = or $trusts .Values.model.trustRemoteCode }}{{ end }}
+            {{- if $trusts }}
+            - --trust-node-code
+            {{- end }}
             {{- include "batonkv.args" $pod | nindent 12 }}
           env: {{- include "batonkv.env" $pod | nindent 12 }}
           {{- with $own.envFrom }}
@@ -90,7 +102,7 @@ spec:
             - { name: http, containerPort: 8000 }
           {{- include "batonkv.probes" (list . (include "batonkv.scheme" .) "/health") | trim | nindent 10 }}
           {{- $tokenizerSize := empty .Values.modelCache.downloadSize | ternary "" "256Mi" }}
-          resources: {{- include "batonkv.resources" (list . $own.resources $tokenizerSize) | nindent 12 }}
+          resources: {{- include "batonkv.resources" (list $given $own.resources $tokenizerSize) | nindent 12 }}
           securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
