@@ -30,7 +30,8 @@ def check(
     read_json(folder / "config.json")  # a model that cannot be found is an error, not an answer
     try:
         rows = _engine_rows(open_model(model, source, "config"), tensor_parallel_size)
-        rows |= _text_rows(open_model(model, source, "tokenizer"))
+        checkpoint = open_model(model, source, "tokenizer")
+        rows |= _text_rows(checkpoint) | _image_rows(checkpoint)
     except StartupError as reason:
         _print({"Served": "no", "Because": str(reason)})
         raise Exit(1) from None
@@ -63,6 +64,14 @@ def _text_rows(checkpoint: Checkpoint) -> dict[str, str]:
         "Tool calls": formats.tool_call_parser + doubt,
         "Reasoning": formats.reasoning_parser or "none",
     }
+
+
+def _image_rows(checkpoint: Checkpoint) -> dict[str, str]:
+    from ..images.processor import open_processor
+
+    if not checkpoint.raw_config.get("vision_config"):
+        return {}
+    return {"Images": "yes" if open_processor(checkpoint) else "no; only its text is served"}
 
 
 def _print(rows: dict[str, str]) -> None:

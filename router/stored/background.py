@@ -26,6 +26,21 @@ _SWEEP_S = 0.5
 _HAND_OVER_S = 2.0
 
 
+class _WithImages(msgspec.Struct):
+    """A router of release 0.1 cannot read this. It would read a bare request, and drop them."""
+
+    request_v2: Request | None = None
+
+
+def _stored(request: Request) -> bytes:
+    return encode(_WithImages(request) if request.images else request)
+
+
+def _request_in(stored: bytes) -> Request:
+    wrapped = msgspec.json.decode(stored, type=_WithImages).request_v2
+    return wrapped or msgspec.json.decode(stored, type=Request)
+
+
 class Background:
     def __init__(
         self,
@@ -43,7 +58,7 @@ class Background:
         request = reply.jobs[0].request
         run = await self._fleet.start(request, caller)
         try:
-            work = Unfinished(encode(reply.begun), body, reply.earlier, encode(request))
+            work = Unfinished(encode(reply.begun), body, reply.earlier, _stored(request))
             opening = split_events(reply.opening())
             lease = await self._store.begin(tenant, reply.begun.id, work, opening)
         except BaseException:
@@ -79,7 +94,7 @@ class Background:
     async def _take_over(self, lease: Lease, stored: Unfinished) -> None:
         request_id = lease.response_id.removeprefix("resp_")
         try:
-            request = msgspec.json.decode(stored.request, type=Request)
+            request = _request_in(stored.request)
             tenancy, prepaid = self._tenancy, len(request.prompt)
             bill = tenancy.reopen_bill(lease.tenant, self.model.name, prepaid) if tenancy else None
             caller = Caller(request_id, None, bill=bill)

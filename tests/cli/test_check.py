@@ -7,6 +7,7 @@ import pytest
 from batonkv.bench.architectures.tiny import save_tiny_checkpoint
 from batonkv.cli.main import main
 from support.families import edited_copy
+from support.vision import save_vision_model
 
 
 @pytest.fixture
@@ -38,6 +39,12 @@ def test_a_tuned_model_is_described(check, tiny_model, tmp_path):
             "Reasoning": "none",
         },
     )
+
+
+def test_a_vision_model_says_whether_it_takes_images(check, tmp_path):
+    assert check(save_vision_model(tmp_path, "gemma3"))[1]["Images"] == "yes"
+    (tmp_path / "preprocessor_config.json").unlink()
+    assert check(tmp_path)[1]["Images"] == "no; only its text is served"
 
 
 def test_a_general_model_says_why_it_is_not_tuned(check, tmp_path):

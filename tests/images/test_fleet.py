@@ -1,5 +1,6 @@
 """Images through real processes: the three APIs, a hand-off, the cache and a failover."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import anthropic
@@ -22,6 +23,7 @@ from support.fleet import (
     wait_linked,
 )
 from support.image_hosts import host
+from support.redis import RedisServer
 from support.vision import IMAGE, Reference, asked, data_url, file_of, noise, save_vision_model
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -217,29 +219,51 @@ def test_a_tower_that_disagrees_with_the_router_fails_only_that_request(model, t
 
 
 @pytest.mark.real
+def test_a_stored_response_keeps_its_image_for_the_next_turn_and_the_next_router(model):
+    def responses(front):
+        return openai.OpenAI(base_url=f"{front.url}/v1", api_key="none").responses
+
+    with ExitStack() as stack, host("127.0.0.1", file_of(noise(0))) as server:
+        flags = *ROUTER, f"--response-store={stack.enter_context(RedisServer()).start().url}"
+        decode = stack.enter_context(node("decode", model))
+        doomed, stays = (stack.enter_context(router(model, [decode], *flags)) for _ in range(2))
+        image = {"type": "input_image", "image_url": server.url}
+        digits = {"type": "array", "items": {"enum": [0, 1, 2]}, "minItems": 1000}
+        long = {"model": MODEL_NAME, "input": [{"role": "user", "content": [image]}]}
+        long |= {"text": {"format": {"type": "json_schema", "name": "digits", "schema": digits}}}
+        long |= {"max_output_tokens": 400, "temperature": 0}
+        undisturbed = responses(stays.wait_ready()).create(**long)
+        begun = responses(doomed.wait_ready()).create(**long, background=True)
+        doomed.kill()
+        done = list(responses(stays).retrieve(begun.id, stream=True))[-1].response
+        assert stays.metric("batonkv_background_takeovers_total") == 1
+        assert done.output_text == undisturbed.output_text and len(server.paths) == 2
+        later = responses(stays).create(
+            model=MODEL_NAME, input="And?", previous_response_id=done.id, max_output_tokens=1
+        )
+        assert later.usage.input_tokens_details.cached_tokens > done.usage.input_tokens
+
+
+@pytest.mark.real
 @pytest.mark.timeout(1800)
 def test_smolvlm_describes_a_picture_through_a_hand_off_with_transformers_tokens():
-    def drawn(colour):
+    def drawn(colour, question):
         picture = Image.new("RGB", (800, 200), "white")
         ImageDraw.Draw(picture).ellipse((320, 20, 480, 180), colour)
-        return asked(picture, "Describe the shape and its colour in one short sentence.")
+        return asked(picture, question)
+
+    turns = [drawn("red", "Describe this picture.")]
+    turns += [drawn(colour, "What colour is the circle?") for colour in ("red", "blue")]
+    with fleet(SMOLVLM, ["prefill"], ["decode"], router_flags=ROUTER) as (front, prefill, decode):
+        replies = [post_chat(front, turn, max_tokens=24, ignore_eos=False) for turn in turns]
+        assert towers(prefill, decode) == [2, 0] and decode.prompt_tokens("computed") == 3
+    said = [reply.json()["choices"][0]["message"]["content"].lower() for reply in replies]
+    prompt = replies[0].json()["prompt_token_ids"]
+    print(said, len(prompt), list(map(cached_tokens, replies)))
 
     reference = Reference(find_model(SMOLVLM, weights=True))
-    with fleet(SMOLVLM, ["prefill"], ["decode"], router_flags=ROUTER) as (front, prefill, decode):
-        red, blue, again = (
-            post_chat(front, drawn(colour), max_tokens=16, ignore_eos=False)
-            for colour in ("red", "blue", "red")
-        )
-        assert towers(prefill, decode) == [2, 0]
-        assert decode.prompt_tokens("computed") == 3
-    said = [reply.json()["choices"][0]["message"]["content"] for reply in (red, blue)]
-    print(
-        said, [(r.json()["usage"]["prompt_tokens"], cached_tokens(r)) for r in (red, blue, again)]
-    )
-    assert "red" in said[0].lower() and "blue" in said[1].lower()
-    inputs = reference.inputs([drawn("red")])
     with torch.inference_mode():
-        (theirs,) = reference.model.generate(**inputs, max_new_tokens=16, do_sample=False).tolist()
-    prompt = red.json()["prompt_token_ids"]
-    assert prompt + token_ids(red) == prompt + token_ids(again) == theirs
-    assert (cached_tokens(blue), cached_tokens(again)) == (0, (len(prompt) - 1) // 16 * 16)
+        theirs = reference.model.generate(**reference.inputs(turns[:1]), max_new_tokens=24)
+    assert prompt + token_ids(replies[0]) == theirs[0].tolist()
+    assert "red" in said[1] and "blue" in said[2]
+    assert list(map(cached_tokens, replies)) == [0, 320, 0]

@@ -26,7 +26,7 @@ CHATS = [
         asked(noise(2)),
     ],
 ]
-RELATIVES = "smolvlm", "pixtral", "qwen2_vl", "qwen3_vl_moe"  # of a lineage that always runs
+RELATIVES = "smolvlm", "pixtral", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe"  # of those that always run
 LINEAGES = [pytest.param(n, marks=[pytest.mark.real] * (n in RELATIVES)) for n in RECIPES]
 
 
@@ -68,6 +68,7 @@ def test_a_lineage_matches_transformers_in_chunks_and_from_the_cache(tmp_path, n
         ({"model_impl": "transformers"}, 1e-3),
         ({"dtype": "bfloat16", "block_size": 5}, 0.25),
         ({"kv_cache_dtype": "fp8"}, 0.6),
+        pytest.param({"tensor_parallel_size": 2}, 1e-3, marks=pytest.mark.real),
     ],
     ids=str,
 )
