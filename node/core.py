@@ -80,11 +80,11 @@ class NodeCore:
         has_room = not self.leaving and len(self._queued()) < self._max_queued
         if isinstance(message, Prefill):
             source = message.source or self._own_tier(message.tokens, message)
-            has_room &= message.adapter in self._adapters
+            has_room &= self._can_adapt(message)
             self.prefill.submit(message, source, now, has_room=has_room)
         elif self.leaving:
             self.decode.fail(message.key, Failure("unable", "the node is shutting down"))
-        elif message.request.adapter not in self._adapters:
+        elif not self._can_adapt(message.request):
             self.decode.fail(message.key, Failure("unable", "the node lacks that adapter"))
         elif not has_room and not _is_under_way(message):
             self.decode.fail(message.key, Failure("overloaded", "the node's queue is full"))
@@ -126,6 +126,16 @@ class NodeCore:
             self.prefill.give_up_past(usable_tokens)
             self.decode.give_up_past(usable_tokens)
 
+    def adapter_failed(self, digest: str, failure: Failure) -> None:
+        """It could not be loaded, so end all that waits for it."""
+        self.scheduler.adapters.failed(digest, broken=failure.kind == "invalid")
+        for key, job in list(self.prefill.jobs.items()):
+            if job.sequence.adapter == digest and job.sequence.adapter_name:
+                self.prefill.cancel(key)
+        for key, generation in list(self.decode.generations.active.items()):
+            if generation.request.adapter == digest and generation.request.adapter_name:
+                self.decode.fail(key, failure)
+
     def take_outputs(self) -> list[Output]:
         outputs, self.decode.outbox = self.decode.outbox, []
         return outputs
@@ -148,7 +158,12 @@ class NodeCore:
             leaving=self.leaving,
             role=self.duty.assigned,
             settling=self.duty.settling,
+            adapters=self.scheduler.adapters.report(),
         )
+
+    def _can_adapt(self, order: Request | Prefill) -> bool:
+        on_demand = order.adapter_name and self._limits.adapter_slots
+        return bool(order.adapter) if on_demand else order.adapter in self._adapters
 
     def _queued(self) -> list[Sequence]:
         unreserved = [f.sequence for f in self.receiver.fetches if f.sequence.state is State.NEW]

@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, Any
 from ..protocol.cluster import Fingerprint
 from ..protocol.connection import Connection
 from ..protocol.messages import Message
-from ..protocol.ranks import KvCall
+from ..protocol.ranks import KvCall, LoadAdapter
 from ..protocol.transfer import Destination
 from ..scheduling.step import Step
 
 if TYPE_CHECKING:
+    from ..engine.execution.lora import Adapters
     from ..kvtransfer.ranks import Rank
 
 
@@ -34,7 +35,7 @@ class Run(Message, frozen=True, tag="Run"):
 
 class RankCall(Message, frozen=True, tag="Ask"):
     id: int
-    call: KvCall | None  # None calls it off
+    call: KvCall | LoadAdapter | None  # None calls it off
 
 
 class RankAnswer(Message, frozen=True, tag="Answer"):
@@ -69,7 +70,7 @@ class Follower:
     def run(self, step: Step) -> None:
         self._link.send(Run(step.for_followers()))
 
-    async def __call__(self, call: KvCall) -> Destination | None:
+    async def __call__(self, call: KvCall | LoadAdapter) -> Destination | None:
         id = next(self._ids)
         self._answers[id] = asyncio.get_running_loop().create_future()
         self._link.send(RankCall(id, call))
@@ -85,7 +86,12 @@ class Follower:
         return answer.result
 
 
-async def follow(link: Connection, launch: Callable[[Step], Future[Any]], own: "Rank") -> None:
+async def follow(
+    link: Connection,
+    launch: Callable[[Step], Future[Any]],
+    own: "Rank",
+    lora: "Adapters | None" = None,
+) -> None:
     """The follower's end. Returns when the leader is gone, and raises if a step fails."""
     calls: dict[int, asyncio.Task[None]] = {}
 
@@ -96,6 +102,13 @@ async def follow(link: Connection, launch: Callable[[Step], Future[Any]], own: "
             link.send(RankAnswer(id, error=str(error)))
         calls.pop(id, None)
 
+    async def load(id: int, loading: Future[None]) -> None:
+        try:
+            await asyncio.wrap_future(loading)
+            link.send(RankAnswer(id))
+        except Exception as error:  # it fails only the adapter's requests
+            link.send(RankAnswer(id, error=str(error)))
+
     async def finish(step: Future[Any]) -> None:
         await asyncio.wrap_future(step)
 
@@ -105,6 +118,9 @@ async def follow(link: Connection, launch: Callable[[Step], Future[Any]], own: "
                 match await link.receive(Run | RankCall):
                     case Run(step):
                         tasks.create_task(finish(launch(step)))
+                    case RankCall(id, LoadAdapter() as adapter):
+                        assert lora
+                        tasks.create_task(load(id, lora.load(adapter)))
                     case RankCall(id, call) if call:
                         calls[id] = tasks.create_task(answer(id, call))
                     case RankCall(id) if id in calls:

@@ -3,6 +3,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..checkpoint.adapter_folder import AdapterFolder
 from ..common.tls import Tls
 from ..kvtransfer.settings import TransportChoice
 from ..protocol.bundle import Bundle
@@ -21,6 +22,7 @@ class NodeSettings:
     grace_s: float
     disk_folder: Path | None = None  # this node's own
     disk_cache_gib: float = 0.0
+    adapter_folder: AdapterFolder | None = None
     tls: Tls | None = None
     card: ModelCard | None = None
     pack: Callable[[], Bundle] | None = None  # for a router that must learn the model
