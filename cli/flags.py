@@ -9,7 +9,7 @@ from typer import BadParameter, Option
 
 from ..checkpoint.opening import ModelSettings
 from ..checkpoint.pooling import Convert, Runner
-from ..checkpoint.quantization import Rounding
+from ..checkpoint.quantization import QuantizationName
 from ..images.settings import MAX_IMAGES, MAX_PIXELS, MOST_PIXELS
 from ..kvtransfer.settings import TransportChoice
 from ..router.settings import Disaggregation
@@ -132,7 +132,13 @@ class EngineFlags:
         Literal["auto", "fp8"], Option(help="fp8 halves 16-bit KV and hand-offs. auto: --dtype.")
     ] = "auto"
     quantization: Annotated[
-        Rounding | None, Option(help="Round a 16-bit checkpoint's matrices to this as they load.")
+        QuantizationName | None,
+        Option(
+            "--quantization",
+            "-q",
+            metavar="NAME",
+            help="fp8, int8 or int4 rounds a 16-bit checkpoint. A quantised one needs no flag.",
+        ),
     ] = None
     device: Annotated[str, Option(help="auto (a GPU if there is one), cpu, cuda or cuda:N.")] = (
         "auto"

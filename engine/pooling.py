@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.fingerprint import fingerprint
 from ..checkpoint.pooling import Pooling
+from ..checkpoint.quantization import resolve_rounding
 from ..common.machine import usable_cores
 from ..kernels.choice import checked_backend
 from ..kernels.device import bind_thread
@@ -79,7 +80,8 @@ def load_pooling_engine(checkpoint: Checkpoint, settings: EngineSettings) -> Poo
     usual_tokens = _CPU_STEP_TOKENS if on_cpu else _GPU_STEP_TOKENS
     room = Room(settings.max_num_batched_tokens or usual_tokens, settings.max_num_seqs)
     kernels = "torch" if is_general else backend.name
-    target = Target(backend, getattr(torch, dtype), context, rounding=settings.quantization)
+    rounding = resolve_rounding(settings.quantization, checkpoint.quantization)
+    target = Target(backend, getattr(torch, dtype), context, rounding=rounding)
     with room_for("the weights and a step", device):
         network = blueprint.build(target, room)
         dense, digest = _dense_layers(checkpoint, pooling, device, dummy)
