@@ -95,6 +95,9 @@ class ProcessFlags:
     lora_modules: Annotated[
         list[str] | None, Option(help="A PEFT adapter, as NAME=PATH or NAME=HUB_NAME. Repeatable.")
     ] = None
+    lora_dir: Annotated[
+        Path | None, Option(help="A folder of adapters, each loaded when a request names it.")
+    ] = None
     max_model_len: Annotated[
         int | None, Option(min=2, help="Longest prompt plus output. Default: the model's.")
     ] = None
@@ -176,6 +179,12 @@ class EngineFlags:
     speculative_tokens: Annotated[
         int, Option(min=0, max=64, help="Guess up to this many tokens a step from the context.")
     ] = 0
+    max_loras: Annotated[
+        int, Option(min=1, max=4096, help="Adapters from --lora-dir that a node holds at once.")
+    ] = 16
+    max_lora_rank: Annotated[
+        int, Option(min=1, max=1024, help="The highest rank of an adapter in --lora-dir.")
+    ] = 16
     node_index: Annotated[int, Option(min=0, hidden=True)] = 0
     node_count: Annotated[int, Option(min=1, hidden=True)] = 1
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ..checkpoint.adapter_folder import AdapterFolder
 from ..common.errors import StartupError
 from ..common.garbage import settle_memory
 from ..common.sockets import bound_address, listen
@@ -125,7 +126,7 @@ def run_follower(
         link = await link_over(socket.socket(fileno=place.leader_fd))
         settle_memory()
         link.send(Ready(loaded.fingerprint, list(own.transports)))
-        await follow(link, loaded.runner.launch, own)
+        await follow(link, loaded.runner.launch, own, loaded.lora)
 
     run_process(f"rank {place.rank}", process, main)
 
@@ -143,4 +144,5 @@ def _node_settings(role: Role, model: str, process: ProcessFlags, node: NodeFlag
         step_timeout_s=node.step_timeout,
         grace_s=process.shutdown_timeout,
         tls=cluster_tls(process),
+        adapter_folder=AdapterFolder(process.lora_dir) if process.lora_dir else None,
     )

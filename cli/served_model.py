@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from prometheus_client import CollectorRegistry
 
 from ..checkpoint.adapter import open_adapters
+from ..checkpoint.adapter_folder import AdapterFolder
 from ..checkpoint.fingerprint import tokenizer_digest
 from ..checkpoint.opening import open_model
 from ..common.errors import StartupError
@@ -45,6 +46,7 @@ def open_served_model(
     checkpoint = open_model(model, source, "tokenizer")
     names, registry = tuple(process.served_model_name or [model]), CollectorRegistry()
     adapters = open_adapters(process.lora_modules or [], names, source.download_dir)
+    folder = AdapterFolder(process.lora_dir) if process.lora_dir else None
     settings = FleetSettings(
         model_name=names[0],
         tokenizer_digest=tokenizer_digest(checkpoint.tokenizer_folder),
@@ -52,6 +54,7 @@ def open_served_model(
         secret=os.environ.get(SECRET_VARIABLE, "").strip(),
         tls=shared.tls,
         adapters={name: adapter.digest for name, adapter in adapters.items()},
+        adapter_folder=folder,
         disaggregate=router.disaggregate,
         rebalance=router.rebalance,
         silence_s=router.node_timeout,
@@ -74,4 +77,4 @@ def open_served_model(
     if router.seed is not None:
         builder = replace(builder, seeds=random.Random(router.seed))
     pooling = PoolingQueue(fleet) if checkpoint.pooling else None
-    return ServedModel(names, checkpoint, builder, fleet, registry, pooling=pooling)
+    return ServedModel(names, checkpoint, builder, fleet, registry, folder, pooling=pooling)

@@ -37,11 +37,11 @@ _ROWS: dict[str, dict[str, Any]] = {
     "a request's `priority` always counts, and equals go in order; leave it out": {
         "scheduling-policy": ("priority",),
     },
-    "every adapter in --lora-modules is held whole, in --dtype; leave it out": {
-        "enable-lora": EITHER,
-        "max-loras": ANY,
+    "an evicted adapter is read again from --lora-dir, through the system's file cache": {
         "max-cpu-loras": ANY,
-        "max-lora-rank": ANY,
+    },
+    "--lora-modules or --lora-dir turns adapters on; they are held whole, in --dtype": {
+        "enable-lora": EITHER,
         "lora-dtype": ("auto",),
         "lora-target-modules": NEVER,
         "fully-sharded-loras": OFF,

@@ -62,7 +62,8 @@ class RankGroup:
         return open_for_engine(self.model, self.source, self._settings(), ranks)
 
     def _settings(self) -> EngineSettings:
-        return EngineSettings(**asdict(self.engine), max_model_len=self.process.max_model_len)
+        length, on_demand = self.process.max_model_len, self.process.lora_dir is not None
+        return EngineSettings(**asdict(self.engine), max_model_len=length, enable_lora=on_demand)
 
     def load(
         self, checkpoint: Checkpoint, place: RankFlags, rendezvous: socket.socket | None = None
@@ -83,7 +84,7 @@ class RankGroup:
     def load_pooling(self, checkpoint: Checkpoint) -> "PoolingEngine":
         from ...engine.pooling import load_pooling_engine
 
-        if self.process.lora_modules or getattr(self.process, "lora_dir", None):
+        if self.process.lora_modules or self.process.lora_dir:
             raise StartupError("a pooling model takes no adapters")
         return load_pooling_engine(checkpoint, self._settings())
 

@@ -40,7 +40,7 @@ def changes(line):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--enable-auto-tool-choice --enable-chunked-prefill --enable-lora --max-lora-rank 64",
+        "--enable-auto-tool-choice --enable-chunked-prefill --enable-lora --max-cpu-loras 64",
         "--disable-log-requests --no-enable-log-requests --uvicorn-log-level=warning",
         "--kv_cache_dtype auto -pp 1 -dp 1 --no-enable-expert-parallel --async-scheduling",
         "--skip-mm-profiling --limit-mm-per-prompt.video 0 --max-model-len -1",
@@ -100,6 +100,7 @@ def test_what_is_done_anyway_changes_nothing(flags):
             """--lora-modules a=/x '{"name": "b", "path": "/y z", "base_model_name": "m"}'""",
             {"lora_modules": ("a=/x", "b=/y z")},
         ),
+        ("--enable-lora --max-loras 4 --max-lora-rank 64", {"max_loras": 4, "max_lora_rank": 64}),
         (
             """--rope-scaling '{"factor": 4}' --hf-overrides '{"a": {"b_c": [1]}}' """
             "--hf_overrides.a.b_c+ x,y --hf-overrides.d=1.5",
