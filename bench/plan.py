@@ -3,8 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from ..checkpoint.cache_layout import CacheLayout, cache_layout
 from ..checkpoint.config import DTYPE_BYTES, DType, KvDType, ModelConfig, ModelShape
 from ..common.errors import StartupError
+from ..protocol.groups import pages_a_snapshot, pages_to_admit, pages_to_run
+from ..scheduling.settings import SchedulerSettings
+from ..scheduling.sizing import within
 
 GIB = 2**30
 # What a process can use, which is a little under what the name promises.
@@ -22,6 +26,7 @@ GPU_TFLOPS = {
 PEAK_SHARE = 0.5  # what a prefill node is assumed to reach
 WORKING_BYTES = 4 * GIB  # on each GPU, for steps and CUDA itself. A node measures its own.
 _GPUS_IN_A_NODE = 1, 2, 4, 8
+_MAX_NUM_SEQS, _CHUNK_TOKENS = 256, 8192  # a GPU node's defaults
 _PROMPTS_HELD = 2  # by a prefill node: it ships one while it computes the next
 
 
@@ -53,6 +58,11 @@ class Needs:
     block_size: int
     context_tokens: int
     link_bytes_per_s: float
+    keep_whole_windows: bool = False
+
+    def layout(self, shape: ModelShape, ranks: int = 1) -> CacheLayout:
+        value_bytes = DTYPE_BYTES[self.kv_dtype]
+        return cache_layout(shape, self.block_size, value_bytes, ranks, self.keep_whole_windows)
 
 
 @dataclass(frozen=True)
@@ -112,24 +122,35 @@ def _attended(tokens: int, window: int | None) -> int:
 
 
 def _splits(model: ModelSizes, gpus: int) -> bool:
-    heads, kv_heads = model.shape.num_attention_heads, model.shape.num_key_value_heads
-    even = heads % gpus == 0 and 0 in (kv_heads % gpus, gpus % kv_heads)
-    return even and (gpus == 1 or model.can_split)
+    try:
+        model.shape.check_ranks(gpus)
+    except StartupError:
+        return False
+    return gpus == 1 or model.can_split
 
 
 def _plan_node(model: ModelSizes, needs: Needs, gpus: int) -> NodePlan:
-    shape = model.shape
     usable = gpus * (int(needs.gpu_bytes * needs.gpu_memory_utilization) - WORKING_BYTES)
     pool_bytes = usable - model.weight_bytes(needs.dtype)
-    copies = max(gpus // shape.num_key_value_heads, 1)  # with more GPUs than heads, heads repeat
-    block_bytes = shape.kv_bytes_per_token(needs.kv_dtype) * needs.block_size * copies
-    blocks, request_blocks = pool_bytes // block_bytes, -(-needs.context_tokens // needs.block_size)
-    handoff_bytes = request_blocks * block_bytes
+    layout = needs.layout(model.shape, gpus)
+    page_bytes, groups = layout.page_bytes(gpus) * gpus, layout.groups  # heads may repeat
+    limits = SchedulerSettings(
+        0, needs.block_size, needs.context_tokens, _MAX_NUM_SEQS, _CHUNK_TOKENS, groups=groups
+    )
+    limits = within(limits, pool_bytes // page_bytes)
+    blocks = limits.blocks_for(needs.context_tokens)
+    # One at a time takes more, while its prompt is computed.
+    running, last = (
+        pages_to_run(groups, blocks),
+        pages_to_admit(groups, blocks, limits.chunk_blocks),
+    )
+    requests = 1 + (limits.num_pages - last) // running
+    handoff_bytes = (running + pages_a_snapshot(groups)) * page_bytes
     return NodePlan(
         gpus=gpus,
         pool_bytes=pool_bytes,
-        pool_tokens=blocks * needs.block_size,
-        requests=blocks // request_blocks,
+        pool_tokens=limits.num_blocks * needs.block_size,
+        requests=min(requests, limits.max_num_seqs) if limits.state_slots else requests,
         handoff_bytes=handoff_bytes,
         handoff_s=handoff_bytes / needs.link_bytes_per_s,
     )

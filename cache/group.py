@@ -1,15 +1,17 @@
 """What the manager asks of each cache group beyond the first."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 from msgspec import Struct
 
 from ..protocol.hashing import BlockHash
 from .holding import Holding
 from .pool import BlockPool
-from .tails import TAIL_DEPTH, TailNames
+from .tails import TailNames
 
 Copy = tuple[int, int]  # from one page to another
+_UNINDEXED = 2**30  # a depth that the index does not sample
 
 
 class Places(Struct):
@@ -89,16 +91,22 @@ class CacheGroup(ABC):
     def held(self, sequence: Holding) -> list[int]: ...
 
     @abstractmethod
+    def holders(self) -> Iterable[Holding]: ...
+
+    @abstractmethod
     def release(self, sequence: Holding) -> None: ...
 
     def _find(self, block: BlockHash) -> list[int]:
         return self._pool.find_prefix(self._names(block))
 
-    def _name(self, pages: list[int], block: BlockHash) -> None:
+    def _name(self, pages: list[int], block: BlockHash, depth: int) -> None:
+        """The index hears of one page, by `depth`: that stands for the tail."""
         if self._is_named:
+            depth = depth if self._names.are_indexed else _UNINDEXED
             for page, name in zip(pages, self._names(block), strict=True):
-                if (twin := self._pool.name(page, name, TAIL_DEPTH)) != page:
+                if (twin := self._pool.name(page, name, depth)) != page:
                     self._pool.touch([twin])
+                depth = _UNINDEXED
 
     def _unused(self, pages: list[int]) -> int:
         return sum(not self._pool.references(page) for page in pages)

@@ -1,11 +1,14 @@
 """The manager for a model with several cache groups. It asks each of them in turn."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from ..protocol.groups import Groups
+from ..protocol.hashing import BlockHash
 from .group import CacheGroup, Copy, Places
 from .holding import Holding
 from .manager import CacheManager, Origin
+from .pool import BlockPool
 from .states import StateGroup
 from .tails import Tails
 from .windows import WindowGroup
@@ -23,9 +26,12 @@ class GroupedManager(CacheManager):
     ) -> None:
         super().__init__(num_pages, block_size, reuses_prefixes)
         self.tails = Tails(groups, block_size)
+        self.slots, self._kinds = BlockPool(state_slots), [group.kind for group in groups]
+        self._named: Counter[int | None] = Counter()  # pages, by group
+        self.pool.watchers.append(self._count)
         self.pool.companions = self.tails.of_block
         self.groups: list[CacheGroup] = [
-            StateGroup(self.pool, block_size, names, reuses_prefixes, state_slots)
+            StateGroup(self.pool, block_size, names, reuses_prefixes, self.slots)
             if group.kind == "state"
             else WindowGroup(self.pool, block_size, names, reuses_prefixes, group, chunk_blocks)
             for group, names in zip(groups, self.tails.names, strict=True)
@@ -132,6 +138,18 @@ class GroupedManager(CacheManager):
             for group, block in walk
             for page in self.groups[group].landing(sequence, block, tokens)
         ]
+
+    def usage(self) -> dict[str, tuple[int, int]]:
+        """Pages that only a fetch holds count as the first group's."""
+        active, named = Counter[str](), Counter({"full": self._named[None]})
+        for index, (kind, group) in enumerate(zip(self._kinds, self.groups, strict=True)):
+            active[kind] += len(set().union(*map(group.held, group.holders())))
+            named[kind] += self._named[index]
+        active["full"] += self.pool.num_active - active.total()
+        return {kind: (active[kind], named[kind]) for kind in named}
+
+    def _count(self, name: BlockHash, depth: int, page: int, present: bool) -> None:
+        self._named[self.tails.group_of(name)] += 1 if present else -1
 
     def pages_held(self, sequence: Holding) -> int:
         return len(sequence.blocks) + sum(len(group.held(sequence)) for group in self.groups)

@@ -14,7 +14,7 @@ class Holding:
     _: KW_ONLY
     images: tuple[Image, ...] = ()
     cached_elsewhere: bool = False  # so its blocks go first in the eviction order when it is done
-    expected_reuse: int = 0  # tokens that it will probably not have to compute
+    shared_tokens: int = 0  # its longest prefix that any node has, with or without a tail
 
     blocks: list[int] = field(default_factory=list)  # replaced, never changed: steps share it
     planned: int = 0  # tokens with KV once the steps in flight are done

@@ -26,6 +26,7 @@ class CacheManager:
     def __init__(self, num_blocks: int, block_size: int, reuses_prefixes: bool = True) -> None:
         self.pool = BlockPool(num_blocks)
         self.counts, self.tails = TokenCounts(), Tails((), block_size)
+        self.slots = BlockPool(0)  # of live recurrent states
         self._block_size, self._reuses_prefixes = block_size, reuses_prefixes
 
     def _blocks_for(self, tokens: int) -> int:
@@ -114,6 +115,10 @@ class CacheManager:
     def landing(self, sequence: Holding, tokens: int) -> list[int]:
         """Pages for what it lacks of the tail at `tokens`. Once they are written, `fill` it."""
         return []
+
+    def usage(self) -> dict[str, tuple[int, int]]:
+        """By kind of group: the pages in use, and those that a later prompt can find."""
+        return {"full": (self.pool.num_active, self.pool.num_named)}
 
     def pages_held(self, sequence: Holding) -> int:
         return len(sequence.blocks)

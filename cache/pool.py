@@ -31,6 +31,10 @@ class BlockPool:
         return len(self._cached)
 
     @property
+    def num_named(self) -> int:
+        return len(self._names)
+
+    @property
     def num_available(self) -> int:
         return len(self._empty) + len(self._cached)
 

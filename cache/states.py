@@ -1,6 +1,7 @@
 """A recurrent state: live in a slot of its own, and resumable only from a snapshot in the pool."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -26,10 +27,10 @@ class _State:
 
 class StateGroup(CacheGroup):
     def __init__(
-        self, pool: BlockPool, block_size: int, names: TailNames, named: bool, slots: int
+        self, pool: BlockPool, block_size: int, names: TailNames, named: bool, slots: BlockPool
     ) -> None:
         super().__init__(pool, block_size, names, named)
-        self.slots, self.snapshots_taken = BlockPool(slots), 0
+        self.slots = slots
         self._pages, self._every = names.pages, -(-SNAPSHOT_EVERY // block_size) * block_size
         self._states: dict[Holding, _State] = {}
 
@@ -41,7 +42,7 @@ class StateGroup(CacheGroup):
         size, last = self._block_size, self._last_boundary(sequence)
         self._pool.retain(snapshot := self._snapshot(sequence, depth))
         # Where it leaves a prefix that others share, here or on another node.
-        forks = {shared * size, sequence.expected_reuse // size * size} if self._is_named else ()
+        forks = {shared * size, sequence.shared_tokens // size * size} if self._is_named else ()
         stops = sorted(stop for stop in {last, *forks} if depth * size < stop <= last)
         self._states[sequence] = _State(snapshot, depth * size, stops=stops)
 
@@ -107,8 +108,7 @@ class StateGroup(CacheGroup):
         if state.left:
             self.slots.release(state.left)
             state.left = []
-        if at in state.saving:
-            self.snapshots_taken += 1
+        if at in state.saving and at <= len(sequence.tokens):  # else it has ended
             self._adopt(sequence, state.saving.pop(at), at)
             if (older := at - self._every) > sequence.prompt_len and at % self._every == 0:
                 self._pool.demote(self._snapshot(sequence, older // self._block_size))
@@ -134,6 +134,9 @@ class StateGroup(CacheGroup):
         state = self._states[sequence]
         return list(chain(state.snapshot, state.reserved, *state.saving.values()))
 
+    def holders(self) -> Iterable[Holding]:
+        return self._states
+
     def release(self, sequence: Holding) -> None:
         self._pool.release(self.held(sequence))
         state = self._states.pop(sequence)
@@ -142,7 +145,7 @@ class StateGroup(CacheGroup):
 
     def _adopt(self, sequence: Holding, snapshot: list[int], at: int) -> None:
         state, size = self._states[sequence], self._block_size
-        self._name(snapshot, sequence.hashes(size)[at // size - 1])
+        self._name(snapshot, sequence.hashes(size)[at // size - 1], depth=0)  # never unsampled
         self._pool.release(state.snapshot)
         state.snapshot, state.snapshot_at = snapshot, at
 

@@ -5,31 +5,28 @@ and whatever stores or moves blocks does the same for them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 
-from ..protocol.groups import Groups
+from ..protocol.groups import Group, Groups
 from ..protocol.hashing import BlockHash
-
-# What a tail's page has for a depth: one that no index samples.
-TAIL_DEPTH = 2**30
 
 _SERIAL_BYTES = 4
 
 
+def tail_stem(block: BlockHash) -> bytes:
+    """How the names of a block's pages begin, which is not how its own does."""
+    return block[_SERIAL_BYTES:]
+
+
 class TailNames:
-    """Of one group."""
+    """Of one group's pages."""
 
-    def __init__(self, first_serial: int, pages: int, reach: int) -> None:
-        self.pages, self.reach, self._first_serial = pages, reach, first_serial
-
-    @cached_property
-    def _endings(self) -> list[bytes]:
-        serials = range(self._first_serial, self._first_serial + self.pages)
-        return [serial.to_bytes(_SERIAL_BYTES) for serial in serials]
+    def __init__(self, group: Group, first_serial: int, are_indexed: bool) -> None:
+        self.pages, self.reach, self.are_indexed = group.pages, group.reach, are_indexed
+        serials = range(first_serial, first_serial + group.pages)
+        self._endings = [serial.to_bytes(_SERIAL_BYTES) for serial in serials]
 
     def __call__(self, block: BlockHash) -> list[BlockHash]:
-        """They are as long as a block's name, but begin with other bytes of it."""
-        stem = block[_SERIAL_BYTES:]
+        stem = tail_stem(block)
         return [stem + ending for ending in self._endings]
 
 
@@ -37,9 +34,11 @@ class Tails:
     def __init__(self, groups: Groups, block_size: int) -> None:
         self.names, serial = list[TailNames](), 0
         for group in groups:
-            self.names.append(TailNames(serial, group.pages, group.reach))
+            # The last group reaches least far, so it is the likeliest to lack a tail.
+            self.names.append(TailNames(group, serial, are_indexed=group is groups[-1]))
             serial += group.pages
         self._block_size = block_size
+        self._owners = [index for index, group in enumerate(groups) for _ in range(group.pages)]
         self._unit = block_size if any(group.kind == "state" for group in groups) else 1
 
     def __bool__(self) -> bool:
@@ -74,6 +73,11 @@ class Tails:
     def of_prefix(self, chain: Sequence[BlockHash]) -> Iterator[BlockHash]:
         for group, block in self.walk(0, len(chain) * self._block_size):
             yield from self.names[group](chain[block])
+
+    def group_of(self, name: BlockHash) -> int | None:
+        """Right but for one block in many millions, so it will do for counting."""
+        serial = int.from_bytes(name[-_SERIAL_BYTES:])
+        return self._owners[serial] if serial < len(self._owners) else None
 
     def of_block(self, block: BlockHash) -> Iterator[BlockHash]:
         for names in self.names:

@@ -1,5 +1,6 @@
 """A group that needs only a sequence's last blocks, and frees those that its window has passed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..protocol.groups import Group
@@ -77,8 +78,9 @@ class WindowGroup(CacheGroup):
         span, size = self._spans[sequence], self._block_size
         if (full := sequence.computed // size) > span.named:
             hashes = sequence.hashes(size)
+            full = min(full, len(hashes))  # one that has ended never learns its last token
             for block in range(span.named, full):
-                self._name(self._slice(span, block, block + 1), hashes[block])
+                self._name(self._slice(span, block, block + 1), hashes[block], depth=block)
             span.named = full
         # One token back, which is where a prompt's other choices fork.
         if (passed := self._first_needed(sequence.computed - 1) - span.first) > 0:
@@ -102,6 +104,9 @@ class WindowGroup(CacheGroup):
 
     def held(self, sequence: Holding) -> list[int]:
         return self._spans[sequence].pages
+
+    def holders(self) -> Iterable[Holding]:
+        return self._spans
 
     def release(self, sequence: Holding) -> None:
         self._pool.release(self._spans.pop(sequence).pages)

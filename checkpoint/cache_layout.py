@@ -53,6 +53,20 @@ class CacheLayout:
         groups = "".join(f", {group.kind} {group.pages}" for group in self.groups)
         return f"; pages v{_VERSION} of {self.lanes}x{self.lane_values}{groups}"
 
+    def describe(self) -> str:
+        """What each group takes, for people."""
+        page, width = self.page_bytes(), 1
+        parts = []
+        for group in self.groups:
+            size, tokens = group.pages * page, group.reach * self.block_size
+            if group.kind == "state":
+                parts.append(f"a state of {size:,} bytes a sequence")
+            elif group.kind == "window":
+                parts.append(f"{size // self.block_size:,} for each of the last {tokens:,}")
+            else:
+                width += group.pages
+        return "; ".join([f"{width * page // self.block_size:,} bytes for every token", *parts])
+
     def page_bytes(self, ranks: int = 1) -> int:
         """On one rank."""
         return max(self.lanes // ranks, 1) * self.lane_values * self.value_bytes

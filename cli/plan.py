@@ -69,13 +69,14 @@ def plan(
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], Option()] = "auto",
     gpu_memory_utilization: Annotated[float, Option(min=0.01, max=1)] = 0.9,
     block_size: Annotated[int, Option(min=1, max=1024)] = 16,
+    keep_whole_windows: Annotated[bool, Option(help="As the nodes' flag.")] = False,
     prefill: PrefillFlags,
     source: ModelFlags,
 ) -> None:
     """Work out the GPUs that a model needs, from its config alone."""
     gpu_gib = _gpu_gib(gpu)
     checkpoint = open_model(model, source, "config")
-    sizes, trained = _sizes(checkpoint), checkpoint.config.max_position_embeddings
+    sizes, trained = model_sizes(checkpoint), checkpoint.config.max_position_embeddings
     if context and context > trained:
         raise StartupError(f"--context {context} is past the model's {trained} tokens")
     needs = Needs(
@@ -86,15 +87,18 @@ def plan(
         block_size=block_size,
         context_tokens=context or min(_USUAL_CONTEXT, trained),
         link_bytes_per_s=link_gbps * 1e9 / 8,
+        keep_whole_windows=keep_whole_windows,
     )
     if not prefill.gpu_tflops and needs.dtype != "float32":
         prefill = replace(prefill, gpu_tflops=GPU_TFLOPS.get(gpu.lower()))
     plans = plan_nodes(sizes, needs, tensor_parallel_size)
     best, nodes = choose(plans, concurrency)
     fitting = ", ".join(f"{each.requests:,} at size {each.gpus}" for each in plans)
+    layout = needs.layout(sizes.shape)
     rows = {
         "Weights": f"{sizes.weight_bytes(needs.dtype) / GIB:,.1f} GiB in {needs.dtype}",
         "KV a token": f"{sizes.shape.kv_bytes_per_token(needs.kv_dtype):,} bytes",
+        **({"Cache groups": layout.describe()} if layout.groups else {}),
         "GPU": f"{gpu_memory_utilization:.0%} of {gpu_gib:g} GiB, "
         f"less an assumed {WORKING_BYTES // GIB} GiB for steps",
         "Load": f"{concurrency:,} at once, of {needs.context_tokens:,} tokens each",
@@ -110,7 +114,7 @@ def plan(
         print(f"{name:26}{value}")
 
 
-def _sizes(checkpoint: Checkpoint) -> ModelSizes:
+def model_sizes(checkpoint: Checkpoint) -> ModelSizes:
     if isinstance(checkpoint.config, ModelConfig):
         return ModelSizes.of(checkpoint.config)
     if not find_spec("torch"):

@@ -1,16 +1,21 @@
 """`batonkv simulate`."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from ..checkpoint.cache_layout import cache_layout
+from ..checkpoint.config import DTYPE_BYTES
+from ..checkpoint.opening import ModelSettings, open_model
 from ..common.errors import StartupError
+from ..protocol.groups import Groups
 from ..router.settings import Disaggregation
 from .groups import with_flag_groups
 from .measuring import MAX_TOKENS, ReportFlags, TraceFlags
+from .plan import model_sizes
 
 if TYPE_CHECKING:
     from ..bench.simulator.fleet import Layout
@@ -63,6 +68,9 @@ def simulate(
     *,
     fleet: FleetFlags,
     profile: Annotated[Path | None, Option(help="A JSON file of step and link costs.")] = None,
+    model: Annotated[
+        str | None, Option(help="Keep windows and recurrent states as this model does.")
+    ] = None,
     sweep: Annotated[bool, Option("--sweep", help="Try each prefill:decode split.")] = False,
     baselines: Annotated[bool, Option(help="Also try round-robin and prefix-only routing.")] = True,
     replaying: TraceFlags,
@@ -78,7 +86,8 @@ def simulate(
     report.check_plot()
     costs = read_profile(profile) if profile else DEFAULT_PROFILE
     trace = _trace(path, replaying, chats)
-    study = Study(trace, _layout(fleet, trace.block_size), costs, report.targets)
+    layout = replace(_layout(fleet, trace.block_size), groups=_groups(model, trace.block_size))
+    study = Study(trace, layout, costs, report.targets)
     replays = (
         study.over_splits if sweep else study.against_baselines if baselines else study.alone
     )()
@@ -103,6 +112,14 @@ def _trace(path: Path | None, flags: TraceFlags, chats: ChatFlags) -> "Trace":
     if chats != ChatFlags():
         raise StartupError("flags marked 'Without TRACE' cannot change a trace; try --speed")
     return read_trace(path, flags.block_size).first(flags.requests).faster(flags.speed)
+
+
+def _groups(model: str | None, block_size: int) -> Groups:
+    if model is None:
+        return ()
+    checkpoint = open_model(model, ModelSettings(), "config")
+    value_bytes = DTYPE_BYTES[checkpoint.resolve_dtype("auto")]
+    return cache_layout(model_sizes(checkpoint).shape, block_size, value_bytes).groups
 
 
 def _layout(fleet: FleetFlags, block_size: int) -> "Layout":

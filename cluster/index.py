@@ -5,16 +5,19 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+from ..cache.tails import tail_stem
 from ..protocol.hashing import BlockHash
 from ..protocol.messages import Holdings
 
 KEY_BYTES = 8  # a collision misleads a router, but a fetch compares whole names
+_WIDEST_GAP = 16  # blocks, between two that are indexed
+_TAILS_TRIED = 128  # blocks, back from the end of what a node holds
 
 
 def is_indexed(depth: int) -> bool:
     """Names are chained, so a sample will do: every block at first, fewer further in."""
     blocks = depth + 1
-    return blocks % (1 if blocks <= 64 else 4 if blocks <= 512 else 16) == 0
+    return blocks % (1 if blocks <= 64 else 4 if blocks <= 512 else _WIDEST_GAP) == 0
 
 
 @cache
@@ -51,6 +54,22 @@ class Probes:
         ]
 
 
+@dataclass(frozen=True)
+class TailProbes:
+    """For a model with several cache groups, where a prefix is of use only with its tail."""
+
+    names: list[BlockHash]
+    block_size: int
+
+    def depths(self, tokens: int) -> range:
+        """Where a node that holds so many may be able to resume, in blocks, the best first."""
+        deepest = min(tokens // self.block_size + _WIDEST_GAP - 1, len(self.names)) if tokens else 0
+        return range(deepest, max(deepest - _TAILS_TRIED, 0), -1)
+
+    def key(self, depth: int) -> bytes:
+        return tail_stem(self.names[depth - 1])[:KEY_BYTES]
+
+
 class MemoryIndex:
     """Fed by the nodes' own links, so it serves one router."""
 
@@ -68,3 +87,14 @@ class MemoryIndex:
     def lookup(self, probes: Probes, boot_ids: Iterable[str]) -> dict[str, int]:
         """How many leading tokens each node holds."""
         return {boot_id: probes.tokens_in(self._held.get(boot_id, ())) for boot_id in boot_ids}
+
+    def resumable(self, probes: TailProbes, held: dict[str, int]) -> dict[str, int]:
+        """What is left of each `lookup`, up to a tail that the node has."""
+
+        def deepest(keys: Container[bytes], tokens: int) -> int:
+            return next((depth for depth in probes.depths(tokens) if probes.key(depth) in keys), 0)
+
+        return {
+            boot_id: deepest(self._held.get(boot_id, ()), tokens) * probes.block_size
+            for boot_id, tokens in held.items()
+        }

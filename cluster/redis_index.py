@@ -12,7 +12,7 @@ from itertools import count
 from msgspec import msgpack
 from redis import RedisError
 
-from .index import KEY_BYTES, Probes
+from .index import KEY_BYTES, Probes, TailProbes
 from .journal import Journal
 from .redis_client import FAILURES, Client, HurriedClient
 
@@ -39,6 +39,18 @@ for node, set in ipairs(KEYS) do
   found[node] = low
 end
 return cmsgpack.pack(found)
+"""
+# For each set, how many of its own keys come before the first that it has.
+_FIRST_HELD = f"""
+local found = {{}}
+for node, set in ipairs(KEYS) do
+  found[node] = 0
+  for key in ARGV[node]:gmatch('{"." * KEY_BYTES}') do
+    if redis.call('SISMEMBER', set, key) == 1 then break end
+    found[node] = found[node] + 1
+  end
+end
+return found
 """
 
 
@@ -72,6 +84,24 @@ class RedisIndex:
             return {node: probes.tokens[keys] for node, keys in pairs if keys >= 0}
 
         return await self._client.attempt(call) or {}
+
+    async def resumable(
+        self, probes: TailProbes, fingerprint: str, held: dict[str, int]
+    ) -> dict[str, int]:
+        """What is left of each `lookup`, up to a tail that the node has. Empty if Redis fails."""
+        depths = {node: probes.depths(tokens) for node, tokens in held.items() if tokens}
+        keys = {tried: b"".join(map(probes.key, tried)) for tried in set(depths.values())}
+
+        async def call() -> dict[str, int]:
+            sets = (set_name(fingerprint, node) for node in depths)
+            words = "EVAL", _FIRST_HELD, len(depths), *sets, *map(keys.get, depths.values())
+            found = await self._client.redis.execute_command(*words)  # type: ignore[no-untyped-call]
+            return {
+                node: [*tried, 0][missed] * probes.block_size
+                for (node, tried), missed in zip(depths.items(), found, strict=True)
+            }
+
+        return (await self._client.attempt(call) or {}) if depths else {}
 
     async def _ask(self, fingerprint: str, boot_ids: tuple[str, ...], keys: bytes) -> list[int]:
         pool = self._client.redis.connection_pool

@@ -39,6 +39,7 @@ class DecodeRole:
         except RequestError as error:
             self.fail(order.key, Failure("invalid", error.message, error.param, error.code))
             return
+        generation.leader.shared_tokens = order.shared_tokens
         self._silent_since[order.key] = now, order.waited_s
         if order.request.sampling.grammar:
             self.outbox.append(Output(order.key))  # compiling, too, could kill the node

@@ -30,6 +30,7 @@ class NodeMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._pool()
+        yield from self._groups()
         yield from self._requests()
         yield from self._transfers()
         yield from self._adapters()
@@ -63,7 +64,7 @@ class NodeMetrics(Collector):
         yield self._counter("batonkv_disk_cache_errors", meaning, errors, "operation")
         config = {
             "block_size": engine.limits.block_size,
-            "num_gpu_blocks": pool.num_blocks,
+            "num_gpu_blocks": engine.limits.num_blocks,
             "num_cpu_blocks": tier.num_blocks,
             "cache_dtype": "fp8" if engine.pool.itemsize == 1 else engine.fingerprint.dtype,
             "enable_prefix_caching": engine.limits.enable_prefix_caching,
@@ -75,6 +76,17 @@ class NodeMetrics(Collector):
         yield self._info("batonkv_node_info", "The node's role, kernels and model tier.", about)
         meaning = "1 if a fast path failed the start-up self-check, so that a slower one runs."
         yield self._gauge("batonkv_kernel_fallback", meaning, int(engine.fell_back))
+
+    def _groups(self) -> Iterator[Metric]:
+        cache = self._node.core.scheduler.cache
+        usage = cache.usage()
+        active, named = ({kind: pages[i] for kind, pages in usage.items()} for i in range(2))
+        meaning = "Pages of the pool that are in use, by cache group."
+        yield self._gauge("batonkv_kv_group_active_pages", meaning, active, "group")
+        meaning = "Pages that a later prompt can reuse, in use or not, by cache group."
+        yield self._gauge("batonkv_kv_group_reusable_pages", meaning, named, "group")
+        slots = {"active": cache.slots.num_active, "free": cache.slots.num_available}
+        yield self._gauge("batonkv_state_slots", "Slots for live recurrent states.", slots, "state")
 
     def _requests(self) -> Iterator[Metric]:
         core = self._node.core

@@ -18,6 +18,7 @@ from ..kvtransfer.settings import FetchSettings
 from ..protocol.bundle import WantBundle
 from ..protocol.cluster import FEATURES, NodeInfo, Rates
 from ..protocol.connection import HANDSHAKE_TIMEOUT_S, Connection
+from ..protocol.groups import pages_a_block
 from ..protocol.images import IMAGES
 from ..protocol.messages import Address, Generate, ToNode, Watch
 from ..protocol.transfer import Settle, Want
@@ -104,6 +105,7 @@ class Node:
             transports=[transport.name for transport in self.transports],
             features=[*FEATURES, *[IMAGES] * bool(engine.vision)],
             tower=engine.limits.tower,
+            groups=engine.limits.groups,
             tls=settings.tls is not None,
             card=settings.card,
         )
@@ -246,5 +248,6 @@ class Node:
 
     def _assumed_rates(self) -> Rates:
         tokens_per_s, step_s = self.engine.warm_rates
-        token_bytes = self.block_bytes / self.engine.limits.block_size
+        limits = self.engine.limits
+        token_bytes = self.block_bytes * pages_a_block(limits.groups) / limits.block_size
         return Rates(tokens_per_s, _ASSUMED_LINK_BYTES_PER_S / token_bytes, step_s)

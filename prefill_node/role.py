@@ -37,6 +37,7 @@ class PrefillRole:
             self._holder.extend(pin, [], 0, now, final=True)  # the decode node will compute it
             return
         sequence = Sequence(tokens, len(tokens), root, job.priority, job.adapter, images=images)
+        sequence.adapter_name, sequence.shared_tokens = job.adapter_name, job.shared_tokens
         sequence.inherit_hashes(names[: len(tokens) // size])
         self.jobs[job.key] = Job(sequence, pin)
         self._receiver.schedule(sequence, source, now)

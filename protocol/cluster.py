@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from .groups import Groups
+
 Role = Literal["prefill", "decode", "both"]
 
 # What a node understands beyond release 0.1. An older node drops a field that it does not know,
@@ -69,6 +71,7 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     tls: bool = False  # on its peer and KV ports
     card: ModelCard | None = None  # release 0.1 has none
     tower: str = ""  # the digest of its vision tower
+    groups: Groups = ()  # of its cache, beyond the first
 
 
 class Rates(Struct, frozen=True):

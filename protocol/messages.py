@@ -40,6 +40,7 @@ class Generate(Message, frozen=True, tag="Generate"):
     source: Source | None = None
     outputs: dict[int, list[int]] | None = None  # to resume: each unfinished choice's tokens
     waited_s: float = 0.0  # in the router, for the node's metric of queue time
+    shared_tokens: Count = 0  # how many lead another prompt too, which is worth a snapshot
 
 
 class Prefill(Message, frozen=True, tag="Prefill"):
@@ -52,6 +53,7 @@ class Prefill(Message, frozen=True, tag="Prefill"):
     keeps: bool = False  # as in `Source`
     images: tuple[Image, ...] = ()
     adapter_name: str = ""  # as in `Request`
+    shared_tokens: Count = 0  # as in `Generate`
 
 
 class Pool(Message, frozen=True, tag="Pool"):

@@ -95,7 +95,7 @@ class Admission:
         info, load, room = node.info, node.load, self._rooms.get(node)
         if load.queued_tokens or (room and room.unsent):
             return False
-        tokens = ticket.tokens + ticket.choices * self.replies.left(ticket)
+        tokens = node.room_for(ticket.tokens) + ticket.choices * self.replies.left(ticket)
         blocks = load.active_blocks + tokens / info.fingerprint.block_size
         seats = load.sequences + ticket.choices
         return max(seats / info.max_num_seqs, blocks / info.num_blocks) <= _LENT

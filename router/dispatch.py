@@ -84,9 +84,10 @@ def commit(
 ) -> tuple[Generate, Prefill | None]:
     """Count the placement against its nodes at once, and return what to send them."""
     decode, prefill = placement.decode, placement.prefill
+    shared = query.shared_tokens
     if prefill is None:
         _claim(decode, query, query.choices, query.tokens - decode.reused_tokens)
-        return Generate(key, request, _source(decode), outputs), None
+        return Generate(key, request, _source(decode), outputs, shared_tokens=shared), None
     tokens = known_tokens(request, outputs)[:-1]
     _claim(decode, query, query.choices, 1)
     _claim(prefill, query, 0, query.tokens - prefill.reused_tokens)
@@ -94,14 +95,16 @@ def commit(
     job = Prefill(
         key, tokens, request.priority, request.cache_salt, _source(prefill), request.adapter, keeps
     )
-    job = replace(job, images=request.images, adapter_name=request.adapter_name)
+    job = replace(
+        job, images=request.images, adapter_name=request.adapter_name, shared_tokens=shared
+    )
     source = Source(prefill.node.address, len(tokens), key, keeps)
     return Generate(key, request, source, outputs), job
 
 
 def _claim(work: PromptPlan, query: PlacementQuery, sequences: int, tokens: int) -> None:
     node = work.node
-    blocks = -(-query.tokens // node.info.fingerprint.block_size)
+    blocks = -(-node.room_for(query.tokens) // node.info.fingerprint.block_size)
     node.claim(Claim(sequences, tokens, blocks, query.adapter))
     node.chosen_at = next(_placements)
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
-from ..cluster.index import Probes
+from ..cluster.index import Probes, TailProbes
 from ..common.errors import RequestError, prompt_too_long
 from ..protocol.cluster import LORA_DIR, Role
 from ..protocol.generation import Request
@@ -190,6 +190,10 @@ class LiveFleet:
         names = chain_hashes(root, tokens[:-1] * choice_matters, size, images)
         probes = Probes.of(names, size)
         held = await self._held(probes, group.holders)
+        shared = 0
+        if first.info.groups:
+            shared = max(held.values())
+            held = await self._resumable(TailProbes(names, size), held, first.fingerprint)
         if last in group.holders and outputs and any(outputs.values()):
             held[last.boot_id] = len(names) * size  # more than any index has heard of yet
         output = min(request.sampling.max_tokens, self.typical_output.tokens)
@@ -204,7 +208,18 @@ class LiveFleet:
             reuses_kv,
             tower_costs(images, group.holders),
             request.adapter if request.adapter_name else "",
+            shared,
         )
+
+    async def _resumable(
+        self, probes: TailProbes, held: dict[str, int], fingerprint: str
+    ) -> dict[str, int]:
+        """As `_held`, but only up to a tail. Whichever index knows of one is right."""
+        found = self.nodes.index.resumable(probes, held)
+        if not self._redis:
+            return found
+        in_redis = await self._redis.resumable(probes, fingerprint, held)
+        return {boot_id: max(tokens, in_redis.get(boot_id, 0)) for boot_id, tokens in found.items()}
 
     async def _held(self, probes: Probes, holders: list[NodeView]) -> dict[str, int]:
         """How many leading tokens each holds: from Redis, or else from the node itself."""

@@ -27,6 +27,7 @@ class PlacementQuery:
     reuses_kv: bool = True  # not if it wants the logits of its whole prompt
     towers: Sequence[tuple[int, float]] = ()  # for each image: its end, and the tower's seconds
     adapter: str = ""  # its digest, if it comes on demand
+    shared_tokens: int = 0  # that some node holds, though perhaps without a tail
 
 
 def tower_costs(images: Sequence[Image], nodes: Sequence[NodeView]) -> list[tuple[int, float]]:
@@ -94,7 +95,7 @@ def place(
         prompt_s, helper = work.fetch_s + work.compute_s * (load.sequences + 2), None
         if prefill:
             # Blocks ship while later ones are computed.
-            ship_s = (query.tokens - work.local_tokens) / load.rates.fetch_tokens_per_s
+            ship_s = _fetch_s(node, query.tokens - work.local_tokens)
             handoff_s = max(prefill_s, ship_s)
             stalls = work.compute_s > load.rates.decode_step_s
             if disaggregate == "always" or (stalls and handoff_s < prompt_s):
@@ -112,7 +113,11 @@ def place(
 def overbooking(node: NodeView, tokens: int, choices: int) -> float:
     """By what share of its blocks or its seats the node would be too full. Zero if it has room."""
     info, load = node.info, node.load
-    blocks = load.active_blocks + load.wanted_blocks + tokens / info.fingerprint.block_size
+    blocks = (
+        load.active_blocks
+        + load.wanted_blocks
+        + node.room_for(tokens) / info.fingerprint.block_size
+    )
     seats = load.sequences + choices
     return max(blocks / info.num_blocks - 1, seats / info.max_num_seqs - 1, 0)
 
@@ -159,7 +164,7 @@ def _work(query: PlacementQuery, node: NodeView, holder: NodeView) -> PromptPlan
     compute_s = _compute_s(query, node, local)
     if remote > local:
         # Even the shortest fetch misses a step.
-        fetch_s = (remote - local) / rates.fetch_tokens_per_s + rates.decode_step_s
+        fetch_s = _fetch_s(node, remote - local) + rates.decode_step_s
         if fetch_s + (rest_s := _compute_s(query, node, remote)) < compute_s:
             return PromptPlan(node, local, holder, remote, fetch_s, rest_s)
     return PromptPlan(node, local, None, local, 0.0, compute_s)
@@ -170,6 +175,10 @@ def _compute_s(query: PlacementQuery, node: NodeView, reused: int) -> float:
     for end, tower_s in query.towers:
         seconds += tower_s * (end > reused)
     return seconds
+
+
+def _fetch_s(node: NodeView, tokens: int) -> float:
+    return node.sent_for(tokens) / node.load.rates.fetch_tokens_per_s
 
 
 def queue_s(node: NodeView) -> float:

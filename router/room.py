@@ -46,10 +46,13 @@ class Room:
         self._refused = question
         return False
 
+    def _room_for(self, ticket: Ticket) -> int:
+        return self.node.room_for(ticket.tokens)
+
     def _fits_beside_all(self, ticket: Ticket) -> bool:
         load, size = self.node.load, self.node.info.fingerprint.block_size
         tokens = (load.active_blocks + load.wanted_blocks) * size
-        tokens += sum(other.tokens for other in self.unsent)
+        tokens += sum(map(self._room_for, self.unsent))
         seats = load.sequences + sum(other.choices for other in self.unsent)
         return self._fits(ticket, self.tickets, seats, tokens)
 
@@ -58,13 +61,13 @@ class Room:
         peers = [other for other in self.tickets if other.request.priority <= priority]
         if len(peers) == len(self.tickets) and self.node.load.last_priority <= priority:
             return False
-        seats, tokens = sum(peer.choices for peer in peers), sum(peer.tokens for peer in peers)
+        seats, tokens = sum(peer.choices for peer in peers), sum(map(self._room_for, peers))
         return not peers or self._fits(ticket, peers, seats, tokens)
 
     def _fits(self, ticket: Ticket, known: Collection[Ticket], seats: int, tokens: int) -> bool:
         """Beside `seats` sequences that hold `tokens`, of which the `known` are this router's."""
         info, size = self.node.info, self.node.info.fingerprint.block_size
-        seats, tokens = seats + ticket.choices, tokens + ticket.tokens
+        seats, tokens = seats + ticket.choices, tokens + self._room_for(ticket)
         if seats > info.max_num_seqs:
             return False
         spare = info.num_blocks * size - tokens
@@ -80,8 +83,8 @@ class Room:
         """
         growing = sum(ticket.choices for ticket in tickets)
         scale = max(seats / max(growing, 1), 1)
-        unshared = min(tokens / (scale * sum(ticket.tokens for ticket in tickets)), 1)
-        ends = sorted((self._replies.left(each), each.choices, each.tokens) for each in tickets)
+        unshared = min(tokens / (scale * sum(map(self._room_for, tickets))), 1)
+        ends = sorted((self._replies.left(t), t.choices, self._room_for(t)) for t in tickets)
         peak = freed = 0.0
         for steps, choices, held in ends:
             peak = max(peak, growing * steps - freed)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..protocol.cluster import HeldAdapters, Load, NodeInfo
+from ..protocol.groups import as_blocks, pages_a_snapshot, pages_to_run
 from ..protocol.messages import Address
 
 
@@ -32,6 +33,17 @@ class NodeView:
     @property
     def leaving(self) -> bool:
         return self.retired or self.load.leaving
+
+    def room_for(self, tokens: int, extra_pages: int = 0) -> int:
+        """What a sequence takes of its pool, in tokens that no window has passed."""
+        if not (groups := self.info.groups):
+            return tokens
+        size = self.info.fingerprint.block_size
+        return as_blocks(groups, pages_to_run(groups, -(-tokens // size)) + extra_pages) * size
+
+    def sent_for(self, tokens: int) -> int:
+        """What a fetch of so many moves, in the same unit."""
+        return self.room_for(tokens, pages_a_snapshot(self.info.groups)) if tokens > 0 else 0
 
     def claim(self, claim: Claim) -> None:
         self._submitted += 1

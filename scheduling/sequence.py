@@ -29,6 +29,7 @@ class Sequence(Holding):
     needs_history: bool = False  # each draw waits until all earlier tokens are known on the host
     scores_prompt: int | None = None  # `Sampling.prompt_logprobs`, until the prompt is scored
     loads: bool = False  # on admission it is LOADING, until `Scheduler.loaded`
+    expected_reuse: int = 0  # tokens that it will probably not have to compute
     id: int = field(default_factory=_ids.__next__)
     arrival: int = -1  # the id of the first sequence of its request
 

@@ -4,11 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
-from ...cluster.index import MemoryIndex, Probes
+from ...cluster.index import MemoryIndex, Probes, TailProbes
 from ...cluster.journal import Journal
 from ...common.errors import RequestError
 from ...protocol.cluster import Fingerprint, Load, NodeInfo, Role
 from ...protocol.generation import Request, Sampling
+from ...protocol.groups import Groups
 from ...protocol.hashing import chain_hashes, root_hash
 from ...protocol.messages import Address, Cancel, Output
 from ...router.dispatch import candidates, commit
@@ -16,6 +17,7 @@ from ...router.placement import Placement, PlacementQuery, TypicalOutput
 from ...router.settings import Disaggregation
 from ...router.view import NodeView
 from ...scheduling.settings import SchedulerSettings
+from ...scheduling.sizing import with_state_slots
 from ..latency import Outcome
 from ..trace import Arrival, Trace
 from .clock import Clock
@@ -32,6 +34,7 @@ class Layout:
     decode: int  # without prefill nodes, these have both roles
     cache_tokens: int  # in each node
     disaggregate: Disaggregation = "auto"
+    groups: Groups = ()  # of the model's cache
 
     @property
     def roles(self) -> list[Role]:
@@ -67,9 +70,11 @@ class SimulatedFleet:
             num_blocks=layout.cache_tokens // trace.block_size,
             block_size=trace.block_size,
             max_model_len=layout.cache_tokens,
+            groups=layout.groups,
             max_num_seqs=profile.max_num_seqs,
             max_num_batched_tokens=profile.max_num_batched_tokens,
         )
+        limits = with_state_slots(limits)
         for number, role in enumerate(layout.roles):
             name = f"{role}-{number}"
             self.nodes[name] = SimulatedNode(
@@ -119,11 +124,13 @@ class SimulatedFleet:
             outcome.error = "the request does not fit in a node's cache"
             return
         prompt = _prompt(arrival, size)
-        probes = Probes.of(chain_hashes(root_hash(), prompt, size)[: (known - 1) // size], size)
+        names = chain_hashes(root_hash(), prompt, size)[: (known - 1) // size]
+        probes, shared = Probes.of(names, size), 0
+        held = self._index.lookup(probes, self.nodes)
+        if self._layout.groups:
+            held, shared = self._index.resumable(TailProbes(names, size), held), max(held.values())
         # Placement does not get to know the output's length, since a real router would not.
-        query = PlacementQuery(
-            known, 1, self._typical.tokens, probes, self._index.lookup(probes, self.nodes)
-        )
+        query = PlacementQuery(known, 1, self._typical.tokens, probes, held, shared_tokens=shared)
         placement = self._policy(query, groups[0], self._layout.disaggregate)
         self.reasons[placement.reason] += 1
 
@@ -181,5 +188,6 @@ def view_of(name: str, role: Role, limits: SchedulerSettings, load: Load) -> Nod
         context_tokens=limits.context_tokens,
         max_num_seqs=limits.max_num_seqs,
         max_queued=MAX_QUEUED,
+        groups=limits.groups,
     )
     return NodeView(name, Address(name, 0, name), info, load)

@@ -126,6 +126,7 @@ class SimulatedNode:
         if not sequence.pending or len(sequence.tokens) == sequence.prompt_len:
             return 0
         room = len(sequence.blocks) * self.limits.block_size - sequence.planned
+        room -= bool(self.limits.state_slots)  # the step that ends a block may take a snapshot
         return max(min(room, sequence.max_len - len(sequence.tokens) - 2), 0)
 
     def _finish(self, stretch: _Stretch) -> None:

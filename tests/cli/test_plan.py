@@ -22,6 +22,7 @@ from batonkv.layers.loader import Target
 from batonkv.models.registry import blueprint_of
 from support.families import save_family
 from support.k8s.hub import MODEL, TOKEN, Hub
+from support.published import GEMMA3_27B
 
 QWEN_72B = {
     "architectures": ["Qwen2ForCausalLM"],
@@ -73,6 +74,20 @@ def test_a_72b_model_is_sized_with_the_defaults(plan):
     # 4 * (0.9 * 79 - 4) - 135.4 = 133 GiB, and 8,192 tokens take 2.5 GiB.
     assert rows["Requests that fit a node"] == "53 (53 at size 4, 160 at size 8)"
     assert rows["Hand-off of a request"] == "2.50 GiB, 215 ms at 100 Gbit/s"
+
+
+def test_windows_make_room_and_shorten_a_hand_off(plan):
+    flags = "--context", "32000", "-tp", "2"
+    rows, whole = (
+        plan(*flags, *more, config=GEMMA3_27B) for more in ([], ["--keep-whole-windows"])
+    )
+    assert (
+        rows["Cache groups"] == "81,920 bytes for every token; 425,984 for each of the last 1,024"
+    )
+    assert "Cache groups" not in whole
+    fits = [each["Requests that fit a node"].split()[0] for each in (whole, rows)]
+    assert fits == ["5", "28"]
+    assert [each["Hand-off of a request"][:5] for each in (whole, rows)] == ["15.14", "2.86 "]
 
 
 @pytest.mark.parametrize(

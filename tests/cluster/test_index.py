@@ -6,12 +6,13 @@ from unittest.mock import Mock
 import pytest
 
 from batonkv.cache.pool import BlockPool
-from batonkv.cluster.index import MemoryIndex, Probes
+from batonkv.cluster.index import MemoryIndex, Probes, TailProbes
 from batonkv.cluster.journal import Journal
 from batonkv.cluster.redis_index import RedisIndex, RedisPublisher, set_name
 from batonkv.common.errors import StartupError
 from batonkv.kvtransfer.store import BlockStore
 from batonkv.protocol.hashing import chain_hashes, root_hash
+from batonkv.protocol.messages import Holdings
 from support.fleet import eventually, free_port
 from support.k8s.forwarder import Forwarder
 from support.programs import program
@@ -90,6 +91,22 @@ def test_redis_follows_stores_and_evictions_and_answers_in_one_command(redis):
         assert redis.client.info("commandstats")["cmdstat_eval"]["calls"] == 1
 
     asyncio.run(run())
+
+
+def test_both_indexes_cut_a_prefix_back_to_its_last_tail(monkeypatch):
+    monkeypatch.setattr("batonkv.cluster.redis_client._CALL_TIMEOUT_S", 60)
+    probes, memory = TailProbes(NAMES, 2), MemoryIndex()
+    tails = {"none": [5], "some": [], "sampled": [20, 71], "most": [900, 1500]}
+    held = {node: 2 * FOUND[node] for node in tails}
+    expected = {"none": 0, "some": 0, "sampled": 2 * 71, "most": 2 * 900}
+    with RedisServer() as server:
+        server.start()
+        for node, depths in tails.items():
+            keys = [b"after batch 1", *map(probes.key, depths)]
+            memory.apply(node, Holdings(stored=keys, evicted=[]))
+            server.client.sadd(set_name("print", node), *keys)
+        in_redis = asyncio.run(RedisIndex(server.url).resumable(probes, "print", held))
+    assert memory.resumable(probes, held) == {"none": 0} | in_redis == expected
 
 
 def test_a_burst_of_lookups_is_not_taken_for_an_outage(monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from batonkv.cache import states
 from batonkv.protocol.groups import Group
 from support.driver import Driver, tokens
-from support.tags import random_groups
+from support.tags import GROUP_KINDS, random_groups
 
 WINDOW, STATE = Group("window", pages=3, reach=2), Group("state", pages=4, reach=1)
 
@@ -26,7 +26,7 @@ def test_no_page_or_slot_is_lost_or_misread_and_every_request_ends(monkeypatch):
             budget=random.choice([1, 5, 64]),
             caching=random.random() < 0.8,
             depth=random.choice([1, 2]),
-            groups=random_groups(random),
+            groups=random_groups(random, random.choice(GROUP_KINDS)),
             speculative_tokens=random.choice([0, 3]),
         )
         for _ in range(random.randint(1, 8)):

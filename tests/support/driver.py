@@ -69,9 +69,7 @@ class Driver:
             if not self.step():
                 break
         assert not self.generations.active
-        assert self.pool.num_active == 0
-        for group in getattr(self.scheduler.cache, "groups", ()):
-            assert not hasattr(group, "slots") or group.slots.num_active == 0
+        assert self.pool.num_active == self.scheduler.cache.slots.num_active == 0
         for key, request in self.requests.items():
             sampled = request and not request.sampling.beam_search
             for choice in range(request.sampling.n if sampled else 0):

@@ -10,12 +10,15 @@ TAG_VOCAB = 6  # few enough for outputs to meet stop tokens, and for prompts to 
 _START = 0
 
 
-def random_groups(random):
-    """A window, a state or both, and now and then a further full group."""
-    window = Group("window", random.choice([1, 2]), reach=random.choice([1, 2, 5]))
-    state = Group("state", random.choice([1, 3]), reach=1)
-    full = [Group("full", 1, EVERY_BLOCK)] * (random.random() < 0.3)
-    return (*full, *random.choice([[window], [state], [window, state], [window, state]]))
+GROUP_KINDS = ("window", "state"), ("window",), ("state",)  # beside the first, which is full
+
+
+def random_groups(random, kinds):
+    """Now and then with a further full group."""
+    groups = [Group("full", 1, EVERY_BLOCK)] * (random.random() < 0.3)
+    groups.append(Group("window", random.choice([1, 2]), reach=random.choice([1, 2, 5])))
+    groups.append(Group("state", random.choice([1, 3]), reach=1))
+    return tuple(group for group in groups if group.kind in ("full", *kinds))
 
 
 def next_token(state, seed, choice, position):

@@ -26,6 +26,7 @@ from batonkv.router.settings import FleetSettings
 from batonkv.router.tenancy.bill import Account, Bill
 from batonkv.router.tenancy.tenant import Tenant
 from batonkv.scheduling.settings import SchedulerSettings
+from batonkv.scheduling.sizing import with_state_slots
 from support.faults.hardware import TagMemory, TagRunner, TagTransport
 from support.faults.world import Network, SimProcess, VirtualLoop
 from support.tags import TAG_VOCAB, TagModel, expected_output
@@ -36,6 +37,7 @@ class Rig:
         self.seed, self.random = seed, Random(seed)
         self.network = Network(self.random)
         self.lost_index_updates = 0.0  # their share
+        self.groups = ()  # of every node's cache
         self.nodes, self.lives, self.routers = {}, [], []
         self._block_size, self._context, self._leases = block_size, context, leases
         self._transports, self._tickets = ["nixl"] * one_sided + ["tcp"], {}
@@ -43,8 +45,9 @@ class Rig:
     def boot(self, role, num_blocks, host=None, tier_blocks=0, overlap=True, grace_s=25, **limits):
         max_queued = limits.pop("max_queued", 100)
         host, size, random = host or f"127.0.1.{len(self.nodes)}", self._block_size, self.random
-        limits = {"max_num_seqs": 16, "max_num_batched_tokens": 32} | limits
-        model = TagModel(num_blocks + tier_blocks, size)
+        limits = {"max_num_seqs": 16, "max_num_batched_tokens": 32, "groups": self.groups} | limits
+        limits = with_state_slots(SchedulerSettings(num_blocks, size, self._context, **limits))
+        model = TagModel(limits.num_pages + tier_blocks, size, self.groups)
         memory = TagMemory(model, random)
         transports = [
             TagTransport(t, memory, self._tickets, self.network) for t in self._transports
@@ -54,7 +57,7 @@ class Rig:
             runner=TagRunner(model, random),
             grammars=None,
             pool=None,
-            limits=SchedulerSettings(num_blocks, size, self._context, **limits),
+            limits=limits,
             fingerprint=Fingerprint("config", "tokenizer", "weights", "tags", size, "tags"),
             kernels="tags",
             overlap=overlap,

@@ -1,18 +1,21 @@
 """Random requests and faults on a random fleet, all from one seed.
 
 To repeat seed 7, or run many:  cd tests && python -m support.faults.simulation 7 [STOP]
+Add `window`, `state` or both, for a model with such cache groups.
 """
 
 import asyncio
 import sys
 from collections import Counter
 from contextlib import suppress
+from unittest.mock import patch
 
+from batonkv.cache import states
 from batonkv.common.errors import RequestError
 from batonkv.protocol.generation import Request, Sampling
 from batonkv.router.contract import Caller
 from support.faults.rig import Rig, tenants_caller
-from support.tags import TAG_VOCAB
+from support.tags import TAG_VOCAB, random_groups
 
 FAULTS = "crash", "drain", "freeze", "cut", "slow"
 ROLES = {"p": "prefill", "d": "decode", "b": "both"}
@@ -21,9 +24,10 @@ SHORT_LEASES = {"lease_s": 1.5, "starved_lease_s": 0.3, "silence_s": 1.0}
 
 
 class Simulation:
-    def __init__(self, seed):
+    def __init__(self, seed, kinds=()):
         self.rig = Rig(seed, block_size=4, context=64, one_sided=seed % 4 > 0, **SHORT_LEASES)
         self.random, self.seen = self.rig.random, Counter()
+        self.rig.groups = random_groups(self.random, kinds) if kinds else ()
         self._prompts = [self._tokens(self.random.randint(1, 30)) for _ in range(3)]
         self._weights = {"light": 1, "heavy": 3} if seed % 3 == 0 else {}
         self._wide = self._caller()
@@ -45,10 +49,14 @@ class Simulation:
         rig.network.late_writes, rig.network.damaged_writes = random.choice([0, 0.1, 0.3]), 0.03
         clients = [self._client(random.choice(rig.routers)) for _ in range(random.randint(4, 12))]
         await asyncio.gather(*clients, *(self._fault() for _ in range(random.randint(0, 4))))
+        self.seen.update({f"{group.kind} group" for group in rig.groups})
         for node in rig.lives:
             self.seen.update({f"fetch {k}": n for k, n in node.core.receiver.outcomes.items()})
             self.seen.update({f"by {k}": n for k, n in node.client.received_blocks.items()})
             self.seen["preemption"] += node.core.scheduler.preemptions
+            if self.rig.groups:
+                self.seen["tail fetched"] += node.core.scheduler.cache.counts.prompt["fetched"] > 0
+                self.seen["tail found"] += node.core.scheduler.cache.counts.prompt["local"] > 0
             self.seen["accepted draft"] += node.core.scheduler.drafter.accepted
 
     def _caller(self):
@@ -129,14 +137,17 @@ class Simulation:
             self._boot(node.settings.role, process.host)
 
 
-def simulate(seed):
+def simulate(seed, kinds=()):
     """Returns counts of what happened."""
-    simulation = Simulation(seed)
-    simulation.rig.play(simulation.run())
+    simulation = Simulation(seed, kinds)
+    with patch.object(states, "SNAPSHOT_EVERY", 8):
+        simulation.rig.play(simulation.run())
     return simulation.seen
 
 
 if __name__ == "__main__":
-    start = int(sys.argv[1])
-    stop = int(sys.argv[2]) if sys.argv[2:] else start + 1
-    print(dict(sorted(sum(map(simulate, range(start, stop)), Counter()).items())))
+    start, *stop = (int(word) for word in sys.argv[1:] if word.isdigit())
+    kinds = [word for word in sys.argv[1:] if not word.isdigit()]
+    seeds = range(start, *stop or [start + 1])
+    seen = sum((simulate(seed, kinds) for seed in seeds), Counter())
+    print(dict(sorted(seen.items())))
