@@ -100,6 +100,23 @@ gpu:
   # Each node requests as many as its tensorParallelSize.
   resource: nvidia.com/gpu
 
+# LoRA adapters (docs/adapters.md).
+adapters:
+  # Any volume source, such as `persistentVolumeClaim: { claimName: adapters }`. Routers and nodes
+  # get it at /adapters, read-only.
+  volume: {}
+  # A folder in those pods, such as /adapters. Each folder in it is an adapter, loaded on demand.
+  directory: ""
+  # Of those: how many a node holds at once, and their highest rank.
+  maxLoaded: 16
+  maxRank: 16
+  # Adapters that nodes always hold, as NAME: a folder in the pod, or a name on the hub.
+  modules: {}
+
+# Guess up to this many tokens a step from the context. 0: none.
+speculation:
+  tokens: 0
+
 # auto (NIXL on a GPU), nixl or tcp.
 kvTransport: auto
 # When to use a prefill node: auto, always or never.

@@ -50,6 +50,7 @@ The first is the model that routers are given. They learn the others from their 
 {{- if hasKey .ownRouter "queueSeconds" -}}
 {{- $flags = append $flags (print "--queue-timeout=" (.ownRouter.queueSeconds | default "1e9")) -}}
 {{- end -}}
+{{- with (.Values.adapters).directory }}{{ $flags = append $flags (print "--lora-dir=" .) }}{{ end -}}
 {{- with (.Values.media).maxImages }}{{ $flags = append $flags (print "--max-images=" (int .)) }}{{ end -}}
 {{- with (.Values.media).maxPixels }}{{ $flags = append $flags (print "--max-image-pixels=" (int .)) }}{{ end -}}
 {{- include "batonkv.shellWords" (concat $flags (.ownRouter.extraArgs | default list)) -}}

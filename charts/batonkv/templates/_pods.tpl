@@ -69,6 +69,9 @@ topologySpreadConstraints:
 {{- range $values.model.servedNames }}
 - {{ include "batonkv.literal" (print "--served-model-name=" .) }}
 {{- end }}
+{{- with ($values.adapters).directory }}
+- {{ include "batonkv.literal" (print "--lora-dir=" .) }}
+{{- end }}
 {{- with $values.model.maxLength }}
 - --max-model-len={{ int . }}
 {{- end }}
@@ -184,6 +187,9 @@ fills, the kubelet first evicts the pods that use more of it than they have requ
 {{- if (.root.Values.clusterTls).existingSecret }}
 - { name: batonkv-cluster-tls, mountPath: /etc/batonkv/cluster-tls, readOnly: true }
 {{- end }}
+{{- if (.root.Values.adapters).volume }}
+- { name: batonkv-adapters, mountPath: /adapters, readOnly: true }
+{{- end }}
 {{- with .own.extraVolumeMounts }}
 {{ toYaml . }}
 {{- end }}
@@ -205,6 +211,9 @@ fills, the kubelet first evicts the pods that use more of it than they have requ
   secret:
     secretName: {{ quote . }}
     items: [{ key: tls.crt, path: tls.crt }, { key: tls.key, path: tls.key }, { key: ca.crt, path: ca.crt }]
+{{- end }}
+{{- with (.root.Values.adapters).volume }}
+- {{ set (deepCopy .) "name" "batonkv-adapters" | toJson }}
 {{- end }}
 {{- with .own.extraVolumes }}
 {{ toYaml . }}

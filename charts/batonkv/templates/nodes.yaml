@@ -60,6 +60,16 @@ spec:
             {{- if gt (int $own.tensorParallelSize) 1 }}
             - --tensor-parallel-size={{ int $own.tensorParallelSize }}
             {{- end }}
+            {{- if ($.Values.adapters).directory }}
+            - --max-loras={{ $.Values.adapters.maxLoaded | default 16 | int }}
+            - --max-lora-rank={{ $.Values.adapters.maxRank | default 16 | int }}
+            {{- end }}
+            {{- range $name, $place := ($.Values.adapters).modules }}
+            - {{ include "batonkv.literal" (printf "--lora-modules=%s=%s" $name $place) }}
+            {{- end }}
+            {{- with ($.Values.speculation).tokens }}
+            - --speculative-tokens={{ int . }}
+            {{- end }}
             {{- with $own.hostCacheGiB }}
             - --host-cache-gib={{ . }}
             {{- end }}
