@@ -146,7 +146,10 @@ class LiveCatalog(Catalog):
         old = self._learned.get(card.name)
         if old and _can_renew(old, new):  # its links, queue and counts go on
             old.fleet.settings = new.fleet.settings
-            old.model = replace(new.model, fleet=old.model.fleet, registry=old.model.registry)
+            kept = old.model
+            old.model = replace(
+                new.model, fleet=kept.fleet, registry=kept.registry, pooling=kept.pooling
+            )
             old.discard_files()
             old.card, old.folder = card, new.folder
             if self._stored:
@@ -217,4 +220,4 @@ class LiveCatalog(Catalog):
 def _can_renew(old: _Entry, new: _Entry) -> bool:
     """Whether the requests that one has prepared suit the other's nodes."""
     digests = {entry.fleet.settings.tokenizer_digest for entry in (old, new)}
-    return len(digests) == 1 and type(old.fleet) is type(new.fleet)
+    return len(digests) == 1 and old.model.tasks == new.model.tasks

@@ -10,8 +10,17 @@ from pathlib import Path
 import pytest
 
 import batonkv
-from support.fleet import Server, eventually, free_port, node, router, wait_linked
-from support.models import assert_sampled, ids, save_tiny_model
+from support.fleet import (
+    Process,
+    Server,
+    eventually,
+    free_port,
+    node,
+    router,
+    token_ids,
+    wait_linked,
+)
+from support.models import assert_greedy, assert_sampled, ids, save_tiny_model
 from support.programs import program
 from support.release.checkpoints import save_adapter
 from support.release.records import RELEASES, read
@@ -143,3 +152,19 @@ def test_two_releases_hand_off_and_fail_over(released, today, slow_model, tmp_pa
         joining.kill()
         assert killed.read().tokens[0] == undisturbed
         assert front.metric("batonkv_resumes_total", cause="died") == 1
+
+
+@pytest.mark.real
+@pytest.mark.timeout(PATIENT)
+def test_a_released_node_serves_only_its_own_of_two_models(released, today, tmp_path):
+    first, second = (save_tiny_model(tmp_path / str(seed), seed=seed) for seed in (1, 2))
+    with (
+        node("node", second, "--kernels=reference", names=(), env=released.env) as old,
+        Process(
+            "router", first, second, f"--node={old.url}", "--node-wait=0", names=(), env=today.env
+        ) as front,
+    ):
+        released.assert_runs(old.wait_ready())
+        reply = front.wait_ready().complete(ids(40), model=str(second))
+        assert_greedy(second, ids(40), token_ids(reply))
+        assert front.post("/v1/completions", model=str(first), prompt="a").status_code == 503

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 from unittest.mock import Mock
 
 import msgspec
@@ -166,3 +167,21 @@ def test_a_learned_model_follows_its_nodes(tiny_model, tmp_path, bundles, monkey
         assert list(catalog) == [first] and not running.done()
 
     asyncio.run(scenario())
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+    ],
+)
+def test_a_learned_model_is_the_one_that_a_router_would_be_given(name, bundles):
+    given = open_served_model(name, ModelFlags(), ProcessFlags(), RouterFlags(), Shared(None, None))
+    learned, _folder = learn(bundles, packed(name))
+    assert learned.checkpoint.pooling == given.checkpoint.pooling
+    assert learned.checkpoint.config == given.checkpoint.config
+    assert replace(learned.fleet.settings, model_name=name) == given.fleet.settings
+    assert bool(learned.builder.image_reader) == ("VLM" in name)
