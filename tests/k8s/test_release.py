@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from support.fleet import free_port, http
+from support.fleet import GREEDY, free_port, http, token_ids
 from support.k8s.confinement import can_confine
 from support.k8s.control_plane import CHART, PATIENCE_S, render
 from support.k8s.hub import MODEL, TOKEN, Hub
@@ -204,7 +204,7 @@ def panel_queries(release):
     queries = {}
     for path in CHART.glob("dashboards/*.json"):
         text = path.read_text().replace("$namespace", release.api.namespace)
-        dashboard = json.loads(text.replace("$release", "llm"))
+        dashboard = json.loads(text.replace("$release", "llm").replace("$model", ".+"))
         for panel in dashboard["panels"]:
             queries[panel["title"]] = [target["expr"] for target in panel["targets"]]
         for variable in dashboard["templating"]["list"][1:]:
@@ -355,3 +355,21 @@ def test_a_rollout_to_other_weights_needs_no_spare_gpu_and_never_mixes_kv(releas
     headers, tokens = release.complete(ids(90), 8)
     assert headers[PREFILL] == new.server.url
     assert_greedy(weights["next"], ids(90), tokens)
+
+
+@pytest.mark.real
+def test_a_model_that_is_added_to_the_values_gets_its_own_requests(release, weights):
+    own = "main" if current_weights(release, weights) == weights["next"] else "next"
+    nodes = set(release.pods("prefill", "decode"))
+    entry = {"model": {"name": MODEL, "revision": own, "servedNames": ["other"]}}
+    release.values["models"] = [entry | {"gpu": {"enabled": False}, "prefill": {"replicas": 0}}]
+    release.upgrade()
+    release.wait(lambda: release.http.get(f"{release.url}/ready?model=other").is_success)
+    release.wait_settled("router")
+    (added,) = set(release.pods("prefill", "decode")) - nodes
+    assert nodes < set(release.pods("prefill", "decode"))
+    body = {"model": "other", "prompt": ids(50), "max_tokens": 8} | GREEDY
+    reply = release.http.post(f"{release.url}/v1/completions", json=body)
+    assert reply.headers[DECODE] == added.server.url
+    assert_greedy(weights[own], ids(50), token_ids(reply))
+    assert_greedy(current_weights(release, weights), ids(50), release.complete(ids(50), 8)[1])
