@@ -64,6 +64,13 @@ def test_windows_head_norms_and_experts_survive_a_capture(tmp_path, family):
     assert_generates(engine, model)
 
 
+@pytest.mark.parametrize("quantization", ["fp8", "int8"])
+def test_eight_bit_weights_and_kv_pass_their_checks_and_stay_close(tiny_model, quantization):
+    engine = load(tiny_model, dtype="bfloat16", quantization=quantization, kv_cache_dtype="fp8")
+    assert not engine.fell_back
+    assert_generates(engine, tiny_model, tolerance=1.5)
+
+
 def test_copies_scores_and_penalties_give_what_the_reference_does_on_the_host(tiny_model):
     prompt, options = ids(9), {"repetition_penalty": 1.5, "frequency_penalty": 2.0, "top_p": 0.9}
     sampling = Sampling(max_tokens=9, seed=3, logit_bias={7: 3.0}, logprobs=2, **options)
