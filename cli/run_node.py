@@ -92,7 +92,7 @@ def run_node(
         live: Node | PoolingNode
         if isinstance(loaded := loading.result(), Engine):
             storage = open_storage(loaded, settings, kv_listener, ranks.followers)
-            live = Node(loaded, storage, settings, peer_listener, publisher)
+            live = Node(loaded, storage, settings, peer_listener, publisher, ranks.followers)
             registry.register(NodeMetrics(live))
         else:
             live = PoolingNode(loaded, settings, peer_listener, registry)

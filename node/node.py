@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +17,13 @@ from ..kvtransfer.disk.keeper import DiskKeeper
 from ..kvtransfer.server import FetchServer
 from ..kvtransfer.settings import FetchSettings
 from ..protocol.bundle import WantBundle
-from ..protocol.cluster import FEATURES, NodeInfo, Rates
+from ..protocol.cluster import FEATURES, LORA_DIR, NodeInfo, Rates
 from ..protocol.connection import HANDSHAKE_TIMEOUT_S, Connection
 from ..protocol.groups import pages_a_block
 from ..protocol.images import IMAGES
 from ..protocol.messages import Address, Generate, ToNode, Watch
 from ..protocol.transfer import Settle, Want
+from .adapters import AdapterLoader, LoadOnRank
 from .core import NodeCore
 from .images import ImageDesk
 from .links import RouterLinks
@@ -51,6 +53,7 @@ class Node:
         settings: NodeSettings,
         peer_listener: socket.socket,
         publisher: "RedisPublisher | None" = None,
+        followers: Sequence[LoadOnRank] = (),
     ) -> None:
         self.engine, self.settings, self.publisher = engine, settings, publisher
         self._loop, self._peer_listener = asyncio.get_running_loop(), peer_listener
@@ -90,6 +93,10 @@ class Node:
             log.info("%s has %d blocks from before", settings.disk_folder, disk.num_cached)
             self.disk = DiskKeeper(disk, self._memory, self._blocks_a_save)
             self.server.on_failed_write = self.disk.suspect
+        self.adapters: AdapterLoader | None = None
+        if (folder := settings.adapter_folder) and (lora := engine.lora):
+            ranks = [lambda call: asyncio.wrap_future(lora.load(call)), *followers]
+            self.adapters = AdapterLoader(self.core, folder, ranks, self._wake)
         self.info = NodeInfo(
             boot_id=boot_id,
             role=settings.role,
@@ -103,7 +110,11 @@ class Node:
             tier=engine.tier,
             adapters=engine.adapters,
             transports=[transport.name for transport in self.transports],
-            features=[*FEATURES, *[IMAGES] * bool(engine.vision)],
+            features=[
+                *FEATURES,
+                *[LORA_DIR] * bool(self.adapters),
+                *[IMAGES] * bool(engine.vision),
+            ],
             tower=engine.limits.tower,
             groups=engine.limits.groups,
             tls=settings.tls is not None,
@@ -139,6 +150,8 @@ class Node:
                     tasks.create_task(self._save_to_tier())
                 if self.disk:
                     tasks.create_task(self.disk.run())
+                if self.adapters:
+                    tasks.create_task(self.adapters.run())
                 if self.publisher:
                     journal, fingerprint = Journal(self.core.store), self.info.fingerprint.digest()
                     tasks.create_task(self.publisher.run(journal, fingerprint, self.info.boot_id))
@@ -191,6 +204,8 @@ class Node:
             if not self._steps.busy:
                 self._progress_at = self._loop.time()
             self._steps.advance()
+            if self.adapters:
+                self.adapters.take_orders()
             if self._images:
                 self._images.update()
             self._links.report()
