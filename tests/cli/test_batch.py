@@ -15,7 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import trustme
-from openai.types import BatchError, Completion
+from openai.types import BatchError, Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
@@ -23,6 +23,13 @@ from batonkv.cli.batch import lines as reading
 from batonkv.cli.main import main
 from support.fleet import GREEDY, eventually, fleet, free_port, router
 from support.models import assert_greedy, ids
+from support.pooling import (
+    assert_near,
+    plain_embeddings,
+    plain_logits,
+    save_classifier,
+    save_pooling_model,
+)
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
 
@@ -147,6 +154,32 @@ def test_each_dialect_comes_back_as_openais_client_reads_it(batch, served):
     assert replies["refused"]["body"]["error"]["param"] == "temperature"
     assert (replies["refused"]["status_code"], replies["huge"]["status_code"]) == (400, 413)
     assert {tuple(each) for each in batch.results()} == {("id", "custom_id", "response", "error")}
+
+
+def test_texts_are_embedded(batch, tmp_path):
+    model, texts = save_pooling_model(tmp_path / "model"), ["a cat", "two dogs"]
+    batch.write(line("a", "/v1/embeddings", input=texts))
+    with fleet(model, ["node"]) as (front, _):
+        assert batch.run(front.url) == 0
+    reply = CreateEmbeddingResponse.model_validate(batch.replies()["a"]["body"])
+    assert_near([each.embedding for each in reply.data], plain_embeddings(model, texts))
+
+
+def test_texts_are_reranked_scored_and_classified(batch, tmp_path):
+    model, texts = save_classifier(tmp_path / "model", labels=["match"]), ["a cat", "two dogs"]
+    batch.write(
+        line("rerank", "/v1/rerank", query="pets", documents=texts),
+        line("score", "/score", text_1="pets", text_2=texts),
+        line("classify", "/classify", input=texts),
+    )
+    with fleet(model, ["node"]) as (front, _):
+        assert batch.run(front.url) == 0, batch.results()
+    bodies = {name: reply["body"] for name, reply in batch.replies().items()}
+    expected = plain_logits(model, [("pets", text) for text in texts])[:, 0].sigmoid()
+    ranked = sorted(bodies["rerank"]["results"], key=lambda each: each["index"])
+    assert_near([each["relevance_score"] for each in ranked], expected)
+    assert_near([each["score"] for each in bodies["score"]["data"]], expected)
+    assert [each["label"] for each in bodies["classify"]["data"]] == ["match"] * 2
 
 
 def test_a_batch_outlives_its_own_kill_and_its_servers(batch, served, tiny_model):
