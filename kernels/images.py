@@ -10,9 +10,7 @@ class BothWays(NamedTuple):
     """Tokens of one image that see each other, the later ones too."""
 
     row: int  # of the first, in the step
-    start: int  # from and to, in their sequence
-    end: int
-    blocks: Tensor  # the sequence's
+    tokens: int
 
 
 @dataclass(frozen=True)

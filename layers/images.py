@@ -25,8 +25,7 @@ def attention(
     if batch.images is None or not (window or batch.images.in_full_attention):
         return out
     kv_heads, _, block_size, dim = kv.shape[1:]
-    for image in batch.images.both_ways:
-        row, count = image.row, image.end - image.start
+    for row, count in batch.images.both_ways:
         start, blocks = _place_of(row, batch, block_size)
         rows, end = slice(row, row + count), start + count
         reach = window or end

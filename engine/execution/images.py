@@ -57,7 +57,7 @@ class Vision:
                 if self.tower:
                     pieces.append(self._kept[image.digest][taken : taken + end - start])
                 if self.attends_both_ways:
-                    both_ways.append(BothWays(row, start, end, self._indices(chunk.blocks)))
+                    both_ways.append(BothWays(row, end - start))
             first += len(chunk.tokens)
         positions = None
         if any(image.grid for chunk in step.chunks for image in chunk.images):

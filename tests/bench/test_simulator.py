@@ -14,6 +14,7 @@ from batonkv.bench.simulator.replay import replay
 from batonkv.bench.trace import Arrival, Chats, Trace, generate_trace
 from batonkv.cli.main import app
 from batonkv.common.errors import StartupError
+from batonkv.protocol.groups import Group
 
 TARGETS = Targets(2.0, 0.05)
 BOTH, SPLIT = Layout(0, 4, 40_000), Layout(2, 2, 40_000)
@@ -73,6 +74,18 @@ def test_skipping_uneventful_steps_changes_nothing(layout):
         ]
 
     assert history(True) == pytest.approx(history(False))
+
+
+def test_windows_and_states_are_simulated_and_cost_some_reuse():
+    def reused(groups):
+        layout = replace(SPLIT, cache_tokens=200_000, groups=groups)
+        fleet = SimulatedFleet(layout, DEFAULT_PROFILE, POLICIES["batonkv"], CHATS.first(60))
+        fleet.replay()
+        assert not any(each.error for each in fleet.outcomes)
+        return sum(each.cached_tokens for each in fleet.outcomes)
+
+    plain = reused(())
+    assert plain / 2 < reused((Group("window", 2, 2), Group("state", 3, 1))) < plain
 
 
 @pytest.mark.parametrize(("layout", "share"), [(BOTH, 0.9), (SPLIT, 0.75)])

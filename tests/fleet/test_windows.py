@@ -1,4 +1,4 @@
-"""A model with windows, on real processes: ranks, NIXL, the disk, and whole windows."""
+"""A model with windows, on real processes: ranks, NIXL and the disk."""
 
 from contextlib import ExitStack
 
@@ -41,7 +41,8 @@ def test_a_window_goes_from_two_ranks_to_one_and_outlives_a_restart(model, tmp_p
         pages = decode.metric("batonkv_kv_transfer_blocks_total", transport=transport)
         assert pages == 10 * 2 + 3 * 3
         assert decode.metric("batonkv_kv_group_reusable_pages", group="window") == 3 * 4
-        decode.stop()
+        decode.process.terminate()
+        assert decode.process.wait() == 0
     with node("decode", model, *on_disk) as again:
         again.wait_ready()
         assert complete(model, [again], prompt) == 144
