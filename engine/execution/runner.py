@@ -108,6 +108,7 @@ class Runner:
         return StepResult(sampled, queued.end.seconds_since(queued.start))
 
     def _hidden(self, step: Step, batch: Batch) -> Tensor:
+        eager: Callable[[Batch, Tensor], Tensor]
         eager, captured = self._model.forward, self._forward
         if self._adapters and any(chunk.adapter for chunk in step.chunks):
             self._adapters.select((chunk.adapter, len(chunk.tokens)) for chunk in step.chunks)

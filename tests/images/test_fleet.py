@@ -241,7 +241,7 @@ def test_a_stored_response_keeps_its_image_for_the_next_turn_and_the_next_router
         later = responses(stays).create(
             model=MODEL_NAME, input="And?", previous_response_id=done.id, max_output_tokens=1
         )
-        assert later.usage.input_tokens_details.cached_tokens > done.usage.input_tokens
+        assert later.usage.input_tokens_details.cached_tokens == 32  # the image's two blocks
 
 
 @pytest.mark.real
