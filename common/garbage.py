@@ -1,5 +1,6 @@
 """The garbage collector's settings in a process that serves."""
 
+import ctypes
 import gc
 
 
@@ -16,3 +17,9 @@ def settle_memory() -> None:
     gc.collect()
     gc.freeze()  # or full collections walk every imported module
     collect_seldom()
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the large blocks that lie between small ones, and torch's seldom fit them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

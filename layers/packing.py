@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..common.errors import StartupError
+from ..common.garbage import release_freed_memory
 from ..kernels.backend import Backend
 from ..kernels.quantized import Quantized, Weight
 from .linear import ALL, Part, Projection
@@ -16,13 +17,15 @@ from .sharding import Shard
 
 log = logging.getLogger(__name__)
 
+_BYTES_BETWEEN_RELEASES = 2**22
+
 
 class Packer:
     """It takes a matrix as pieces: this rank's rows, some after others, with all their columns."""
 
     def __init__(self, backend: Backend[Any], dtype: torch.dtype, shard: Shard) -> None:
         self._backend, self._dtype, self._shard = backend, dtype, shard
-        self.nbytes = 0
+        self.nbytes = self._released_at = 0
         self.only_kernels = True  # no product needs anything but the backend's `linear`
 
     def projection(
@@ -76,6 +79,9 @@ class Packer:
             ) from None
 
     def _stacked(self, pieces: list[Any]) -> Weight:
+        if self.nbytes - self._released_at > _BYTES_BETWEEN_RELEASES:
+            self._released_at = self.nbytes
+            release_freed_memory()
         if isinstance(pieces[0], Quantized):
             weight: Weight = Quantized.stack(pieces)
         else:

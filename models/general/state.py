@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...checkpoint.checkpoint import Checkpoint
 from ...common.errors import StartupError
+from ...common.garbage import release_freed_memory
 from ...kernels.quantized import Quantized
 from ...layers.formats.base import WeightFormat
 from ...layers.formats.finding import FOR_ACTIVATIONS, quantised_matrices
@@ -45,6 +46,7 @@ class StoredState:
 
     def _read(self, matrix: WeightFormat, outputs: int, inputs: int) -> Quantized:
         self._was_read.add(matrix.weight)
+        release_freed_memory()  # of the matrix before, which the proof widens
         return matrix.read(outputs, inputs, self._dtype)
 
     def check_loaded(self, unexpected: Iterable[str]) -> list[str]:
