@@ -1,10 +1,14 @@
 """Sizing a fleet from a model's config: decode nodes by memory, prefill nodes by arithmetic."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 from ..checkpoint.cache_layout import CacheLayout, cache_layout
 from ..checkpoint.config import DTYPE_BYTES, DType, KvDType, ModelConfig, ModelShape
+from ..checkpoint.quantization import ROUNDED, Rounding
+from ..checkpoint.schemes import EMBEDDING, ROUTER, Quantization, Scheme
+from ..checkpoint.splitting import check_split
 from ..common.errors import StartupError
 from ..protocol.groups import pages_a_snapshot, pages_to_admit, pages_to_run
 from ..scheduling.settings import SchedulerSettings
@@ -37,16 +41,55 @@ class ModelSizes:
     parameters_per_token: int  # those that the layers multiply one token by
     windows: tuple[int | None, ...]  # by layer
     can_split: bool = True  # over ranks
+    matrices: dict[str, int] = field(default_factory=dict)  # parameters, by module
+    head: str = "lm_head"
+    quantised: dict[Scheme, int] = field(default_factory=dict)  # parameters
 
     @classmethod
     def of(cls, config: ModelConfig) -> "ModelSizes":
         vocabulary = config.vocab_size * config.hidden_size * (2 - config.tie_word_embeddings)
         per_token = config.matrix_parameters(active=True) - vocabulary
         windows = config.windows or (None,) * config.num_hidden_layers
-        return cls(config, config.matrix_parameters(), per_token, windows)
+        return cls(config, config.matrix_parameters(), per_token, windows, True, _matrices(config))
 
     def weight_bytes(self, dtype: DType) -> int:
-        return self.parameters * DTYPE_BYTES[dtype]
+        bits = sum(count * scheme.held_bits for scheme, count in self.quantised.items())
+        return (self.parameters - sum(self.quantised.values())) * DTYPE_BYTES[dtype] + int(bits / 8)
+
+    def quantised_as(self, stored: Quantization | None, rounding: Rounding | None) -> "ModelSizes":
+        def scheme_of(module: str) -> Scheme | None:
+            if not rounding:
+                return stored.expected(module) if stored else None
+            if EMBEDDING.match(module) and not isinstance(self.shape, ModelConfig):
+                return None  # it stays the class's
+            if module == self.head or EMBEDDING.match(module):
+                return None if rounding == "fp8" else ROUNDED["int8"]
+            return None if ROUTER.match(module) else ROUNDED[rounding]
+
+        quantised = Counter[Scheme]()
+        for module, count in self.matrices.items():
+            if scheme := scheme_of(module):
+                quantised[scheme] += count
+        return replace(self, quantised=quantised)
+
+    def check_ranks(self, size: int) -> None:
+        self.shape.check_ranks(size)
+        check_split(self.shape, list(self.quantised), size)
+
+
+def _matrices(c: ModelConfig) -> dict[str, int]:
+    """All but the routers. The first expert stands for the others."""
+    queries, keys = c.num_attention_heads * c.head_dim, c.num_key_value_heads * c.head_dim
+    rows = dict.fromkeys(
+        ["model.embed_tokens", "lm_head"][: 2 - c.tie_word_embeddings], c.vocab_size
+    )
+    for index in range(c.num_hidden_layers):
+        layer, mlp, inner = f"model.layers.{index}", "mlp", c.intermediate_size
+        if c.experts and index in c.experts.layers:
+            mlp, inner = "mlp.experts.0", c.experts.count * c.experts.intermediate_size
+        rows |= {f"{layer}.self_attn.{x}_proj": queries if x in "qo" else keys for x in "qkvo"}
+        rows |= {f"{layer}.{mlp}.{name}_proj": inner for name in ("gate", "up", "down")}
+    return {module: count * c.hidden_size for module, count in rows.items()}
 
 
 @dataclass(frozen=True)
@@ -78,7 +121,7 @@ class NodePlan:
 def plan_nodes(model: ModelSizes, needs: Needs, pinned: int | None = None) -> list[NodePlan]:
     """One for each tensor-parallel size that holds a request, the smallest first."""
     sizes = [pinned] if pinned else [gpus for gpus in _GPUS_IN_A_NODE if _splits(model, gpus)]
-    model.shape.check_ranks(sizes[-1])
+    model.check_ranks(sizes[-1])
     if sizes[-1] > 1 and not model.can_split:
         raise StartupError(f"this model's class has no plan for splitting it over {pinned} GPUs")
     plans = [plan for gpus in sizes if (plan := _plan_node(model, needs, gpus)).requests > 0]
@@ -123,7 +166,7 @@ def _attended(tokens: int, window: int | None) -> int:
 
 def _splits(model: ModelSizes, gpus: int) -> bool:
     try:
-        model.shape.check_ranks(gpus)
+        model.check_ranks(gpus)
     except StartupError:
         return False
     return gpus == 1 or model.can_split

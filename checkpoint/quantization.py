@@ -104,5 +104,9 @@ def nearest_rounding(stored: Quantization) -> Rounding | None:
     return "int4" if element == "fp4" else element
 
 
+def schemes_of(stored: Quantization | None, rounding: Rounding | None) -> list[Scheme]:
+    return [ROUNDED[rounding]] if rounding else stored.schemes if stored else []
+
+
 def without_quantization(raw: Keys) -> Keys:
     return {key: value for key, value in raw.items() if key not in CONFIG_KEYS}

@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.files import ModelFiles, read_json
 from ..checkpoint.opening import open_model
+from ..checkpoint.quantization import QuantizationName
 from ..common.errors import StartupError
 from .flags import ModelFlags
 from .groups import with_flag_groups
@@ -21,6 +22,10 @@ def check(
     tensor_parallel_size: Annotated[
         int, Option("--tensor-parallel-size", "-tp", min=1, max=64, help="Ranks in a node.")
     ] = 1,
+    quantization: Annotated[
+        QuantizationName | None,
+        Option("--quantization", "-q", metavar="NAME", help="As the nodes' flag."),
+    ] = None,
     source: ModelFlags,
 ) -> None:
     """Say whether a model will be served, and how, without its weights."""
@@ -29,7 +34,7 @@ def check(
     folder = ModelFiles(model, source.revision, source.download_dir).fetch("config.json")
     read_json(folder / "config.json")  # a model that cannot be found is an error, not an answer
     try:
-        rows = _engine_rows(open_model(model, source, "config"), tensor_parallel_size)
+        rows = _engine_rows(open_model(model, source, "config"), tensor_parallel_size, quantization)
         checkpoint = open_model(model, source, "tokenizer")
         rows |= _text_rows(checkpoint) | _image_rows(checkpoint)
     except StartupError as reason:
@@ -38,15 +43,19 @@ def check(
     _print({"Served": "yes"} | rows)
 
 
-def _engine_rows(checkpoint: Checkpoint, ranks: int) -> dict[str, str]:
+def _engine_rows(
+    checkpoint: Checkpoint, ranks: int, quantization: QuantizationName | None
+) -> dict[str, str]:
     from ..models.registry import blueprint_of
 
-    blueprint, dtype = blueprint_of(checkpoint), checkpoint.resolve_dtype("auto")
+    blueprint = blueprint_of(checkpoint, quantization=quantization)
     blueprint.check_ranks(ranks)
-    reason = blueprint.why_not_tuned
+    reason, dtype = blueprint.why_not_tuned, checkpoint.resolve_dtype("auto")
+    weights = f"rounded to {blueprint.rounding}" if blueprint.rounding else checkpoint.quantization
     return {
         "Architecture": checkpoint.architecture,
         "Tier": f"{blueprint.tier} ({reason})" if reason else blueprint.tier,
+        **({"Weights": str(weights)} if weights else {}),
         "Context": f"{checkpoint.resolve_max_model_len(None):,} tokens",
         "KV a token": f"{blueprint.uses.shape.kv_bytes_per_token(dtype):,} bytes in {dtype}",
     }

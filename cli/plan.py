@@ -23,6 +23,7 @@ from ..bench.plan import (
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.opening import open_model
+from ..checkpoint.quantization import QuantizationName, resolve_rounding
 from ..common.errors import StartupError
 from .flags import ModelFlags
 from .groups import with_flag_groups
@@ -66,6 +67,10 @@ def plan(
     ] = None,
     link_gbps: Annotated[float, Option(min=0.001, help="Gbit/s between two nodes.")] = 100,
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Option()] = "auto",
+    quantization: Annotated[
+        QuantizationName | None,
+        Option("--quantization", "-q", metavar="NAME", help="As the nodes' flag."),
+    ] = None,
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], Option()] = "auto",
     gpu_memory_utilization: Annotated[float, Option(min=0.01, max=1)] = 0.9,
     block_size: Annotated[int, Option(min=1, max=1024)] = 16,
@@ -76,7 +81,9 @@ def plan(
     """Work out the GPUs that a model needs, from its config alone."""
     gpu_gib = _gpu_gib(gpu)
     checkpoint = open_model(model, source, "config")
-    sizes, trained = model_sizes(checkpoint), checkpoint.config.max_position_embeddings
+    stored, trained = checkpoint.quantization, checkpoint.config.max_position_embeddings
+    rounding = resolve_rounding(quantization, stored)
+    sizes = model_sizes(checkpoint).quantised_as(stored, rounding)
     if context and context > trained:
         raise StartupError(f"--context {context} is past the model's {trained} tokens")
     needs = Needs(
@@ -96,7 +103,8 @@ def plan(
     fitting = ", ".join(f"{each.requests:,} at size {each.gpus}" for each in plans)
     layout = needs.layout(sizes.shape)
     rows = {
-        "Weights": f"{sizes.weight_bytes(needs.dtype) / GIB:,.1f} GiB in {needs.dtype}",
+        "Weights": f"{sizes.weight_bytes(needs.dtype) / GIB:,.1f} GiB in "
+        f"{rounding or stored or needs.dtype}",
         "KV a token": f"{sizes.shape.kv_bytes_per_token(needs.kv_dtype):,} bytes",
         **({"Cache groups": layout.describe()} if layout.groups else {}),
         "GPU": f"{gpu_memory_utilization:.0%} of {gpu_gib:g} GiB, "

@@ -8,13 +8,14 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ..checkpoint.cache_layout import CacheLayout
-from ..checkpoint.config import ModelConfig, ModelShape
+from ..checkpoint.config import ModelShape
 from ..checkpoint.quantization import Rounding
+from ..checkpoint.schemes import Scheme
+from ..checkpoint.splitting import check_split
 from ..common.errors import StartupError
 from ..kernels.backend import FP8, Batch
 from ..kernels.selfcheck import KernelUses
 from ..layers.cache_views import layer_views
-from ..layers.formats.forms import check_split
 from ..layers.linear import Project, Projection
 from ..layers.loader import Target
 
@@ -72,6 +73,7 @@ class Blueprint:
     why_not_tuned: str = ""
     can_split: bool = True  # over ranks
     rounding: Rounding | None = None  # for its `Target`
+    schemes: Sequence[Scheme] = ()  # of its layers' quantised matrices
 
     def check_ranks(self, size: int) -> None:
         if size > 1 and not self.can_split:
@@ -79,5 +81,4 @@ class Blueprint:
                 f"--tensor-parallel-size {size}: this model's class has no plan for splitting it"
             )
         self.uses.shape.check_ranks(size)
-        if isinstance(self.uses.shape, ModelConfig):
-            check_split(self.uses.shape, self.uses.forms, size)
+        check_split(self.uses.shape, self.schemes, size)

@@ -6,7 +6,12 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.families import FAMILIES
 from ..checkpoint.general import transformers_config
-from ..checkpoint.quantization import QuantizationName, nearest_rounding, resolve_rounding
+from ..checkpoint.quantization import (
+    QuantizationName,
+    nearest_rounding,
+    resolve_rounding,
+    schemes_of,
+)
 from ..common.errors import StartupError
 from ..kernels.selfcheck import KernelUses
 from ..layers.formats.forms import forms_of
@@ -35,7 +40,8 @@ def blueprint_of(
         rounding = rounding or nearest_rounding(checkpoint.quantization)
     found = _of_first_tier(checkpoint, dummy)
     uses = replace(found.uses, forms=forms_of(checkpoint, rounding))
-    return replace(found, uses=uses, rounding=rounding)
+    schemes = schemes_of(checkpoint.quantization, rounding)
+    return replace(found, uses=uses, rounding=rounding, schemes=schemes)
 
 
 def _of_first_tier(checkpoint: Checkpoint, dummy: bool) -> Blueprint:

@@ -9,6 +9,8 @@ model:
   # Longest prompt plus output. 0: the model's own.
   maxLength: 0
   dtype: auto
+  # fp8, int8 or int4 rounds a 16-bit checkpoint as it loads. A quantised one needs no setting.
+  quantization: ""
   # fp8 halves the KV pools and every hand-off. auto: model.dtype.
   kvCacheDtype: auto
   # Another hub name or folder for the tokenizer, and its revision.

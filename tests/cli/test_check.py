@@ -82,3 +82,12 @@ def test_a_family_that_transformers_reads_is_not_taken_on_trust(check, tmp_path,
 
 def test_a_folder_without_a_model_is_an_error_and_no_answer(check, tmp_path):
     assert check(tmp_path) == (2, {})
+
+
+def test_a_quantised_model_says_how(check, tiny_model, tmp_path):
+    assert check(edited_copy(tiny_model, tmp_path), "-q", "int4")[1]["Weights"] == "rounded to int4"
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 64}
+    folder = edited_copy(tiny_model, tmp_path, quantization_config=awq)
+    assert check(folder, "-q", "awq_marlin")[1]["Weights"] == "awq (int4 in groups of 64)"
+    status, rows = check(edited_copy(tiny_model, tmp_path, quantization_config=awq | {"bits": 3}))
+    assert status == 1 and "awq: bits 3 is not supported" in rows["Because"]

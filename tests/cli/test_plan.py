@@ -76,6 +76,21 @@ def test_a_72b_model_is_sized_with_the_defaults(plan):
     assert rows["Hand-off of a request"] == "2.50 GiB, 215 ms at 100 Gbit/s"
 
 
+def test_quantised_weights_are_sized_as_they_are_held(plan):
+    # 70.2 billion weights in the layers, and 2.5 billion in the embedding and the head.
+    assert plan("-q", "fp8")["Weights"] == "70.0 GiB in fp8"
+    assert plan("-q", "int4")["Weights"] == "39.2 GiB in int4"
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 128}
+    rows = plan("-q", "awq_marlin", "--concurrency", "4", quantization_config=awq)
+    assert rows["Weights"] == "38.9 GiB in awq (int4 in groups of 128)"
+    assert rows["Tensor-parallel size"] == "1"
+    only_mlps = awq | {"modules_to_not_convert": ["self_attn"]}
+    assert plan(quantization_config=only_mlps)["Weights"].startswith("55.5 GiB")
+    assert "the checkpoint is awq" in plan("-q", "fp8", quantization_config=awq)
+    uneven = {"quantization_config": awq, "intermediate_size": 29600}
+    assert "cannot split 29600 inputs" in plan("-tp", "4", **uneven)
+
+
 def test_windows_make_room_and_shorten_a_hand_off(plan):
     flags = "--context", "32000", "-tp", "2"
     rows, whole = (

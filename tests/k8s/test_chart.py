@@ -179,6 +179,12 @@ def test_routers_get_the_limits_on_images():
     assert (flags["max_images"], flags["max_image_pixels"]) == (4, 20_000_000)
 
 
+def test_both_roles_round_their_weights_alike():
+    objects = render({"model": {"name": "a/b", "quantization": "int4"}})
+    for role in ("prefill", "decode"):
+        assert flags_of(pod_of(objects, role))["quantization"] == "int4"
+
+
 def test_both_roles_keep_kv_in_one_format():
     objects = render({"model": {"name": "a/b", "kvCacheDtype": "fp8"}})
     for role in ("prefill", "decode"):

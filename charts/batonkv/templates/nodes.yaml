@@ -47,6 +47,9 @@ spec:
             - --kv-port=8002
             - --kv-transport={{ $.Values.kvTransport }}
             - --dtype={{ $.Values.model.dtype }}
+            {{- with $.Values.model.quantization }}
+            - --quantization={{ . }}
+            {{- end }}
             {{- if ne ($.Values.model.kvCacheDtype | default "auto") "auto" }}
             - --kv-cache-dtype={{ $.Values.model.kvCacheDtype }}
             {{- end }}
