@@ -22,12 +22,13 @@ _TEMPLATE, _GENERATION = "chat_template.jinja", "generation_config.json"
 _PLACES = "revision", "download_dir", "tokenizer", "tokenizer_revision", "chat_template"
 
 
-def card_of(model: str, process: ProcessFlags, digest: str = "") -> ModelCard:
+def card_of(model: str, source: ModelFlags, process: ProcessFlags, digest: str = "") -> ModelCard:
     folder = os.path.expanduser(model)
+    on_hub = f"{model}@{source.revision}" if source.revision else model
     return ModelCard(
         names=tuple(process.served_model_name or [model]),
         is_named=bool(process.served_model_name),
-        source=os.path.realpath(folder) if os.path.isdir(folder) else model,
+        source=os.path.realpath(folder) if os.path.isdir(folder) else on_hub,
         digest=digest,
     )
 

@@ -70,7 +70,7 @@ def run_router(
             given = {}
             for model, flags in models.items():
                 with blaming(model, models):
-                    given[card_of(model, flags[1])] = open_served_model(model, *flags, shared)
+                    given[card_of(model, *flags[:2])] = open_served_model(model, *flags, shared)
             return given
 
         def open_bundle(card: ModelCard, words: list[str], folder: Path) -> "ServedModel":

@@ -13,7 +13,7 @@ def owner_of(
     claims = (
         *(model for model in models if model.name == node.name),
         *(model for model in models if node.name in model.names or model.name in node.names),
-        # A name that only the router or only the node was given is no disagreement.
-        *(m for m in given if m.source == node.source and not (m.is_named and node.is_named)),
+        # A node that was given no name goes by the one that the router has for its checkpoint.
+        *(model for model in given if model.source == node.source and not node.is_named),
     )
     return next(iter(claims), None)

@@ -68,6 +68,7 @@ def test_an_entry_has_its_own_values_on_those_that_are_not_one_checkpoints(objec
     )
     assert (flags["dtype"], flags["device"], flags["host_cache_gib"]) == ("float16", "cpu", 2)
     assert flags["tensor_parallel_size"] == 1
+    assert list(flags["served_model_name"]) == ["org/Small_1.5B"]
     assert flags_of(pod_of(objects, f"{tuned}-decode"))["tensor_parallel_size"] == 4
     assert objects["Deployment", f"llm-batonkv-{small}-prefill"]["spec"]["replicas"] == 0
     assert ("ServiceAccount", pod_of(objects, f"{small}-decode")["serviceAccountName"]) in objects

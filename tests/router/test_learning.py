@@ -39,7 +39,8 @@ def card(source, *names, digest="1"):
         (card("v2", "renamed", "chat"), "chat"),
         (card("v2", "default"), "chat"),
         (card("v1"), "chat"),  # only the router was given a name
-        (card("plain", "label"), "plain"),  # only the node was
+        (card("plain", "canary"), None),
+        (card("v1@another-revision"), None),
         (card("v1", "canary"), None),
         (card("tuned", "tuned", "default"), None),
         (card("v2"), None),

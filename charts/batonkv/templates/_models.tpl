@@ -22,6 +22,8 @@ The first is the model that routers are given. They learn the others from their 
 {{- $_ := set $own $role (mergeOverwrite (get $own $role) (deepCopy ($entry.nodes | default dict)) (deepCopy (get $entry $role | default dict))) -}}
 {{- end -}}
 {{- $name := include "batonkv.servedName" $own -}}
+{{- /* Unnamed, its nodes would join another model of the same checkpoint. */ -}}
+{{- $_ := set $own.model "servedNames" ($own.model.servedNames | default (list $name)) -}}
 {{- if hasKey $taken $name }}{{ fail (printf "two models have the name %s: set model.servedNames" $name) }}{{ end -}}
 {{- $_ := set $taken $name true -}}
 {{- $slug := regexReplaceAll "[^a-z0-9]+" (base $name | lower) "-" | trunc 24 | trimAll "-" -}}
