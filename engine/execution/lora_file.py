@@ -123,8 +123,10 @@ class _File:
             )
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise StartupError(f"{path}: tensor {name} is {tensor.dtype}, which is not supported")
-        self._taken[name] = tensor if scale == 1 else tensor.float() * scale
-        return self._taken[name]
+        if scale != 1:  # in either way it is rounded once
+            tensor = (tensor if tensor.dtype == self._dtype else tensor.float()) * scale
+        self._taken[name] = tensor
+        return tensor
 
 
 def _own_share(part: Part, shrink: Tensor, expand: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,7 @@ from .memory import HugePages
 # Besides kernels, a forward may ask about a tensor's form, and take views of it.
 _QUESTIONS = {"__get__", "__len__", "dim", "is_contiguous", "numel", "size", "stride"}
 _VIEWS = {"__getitem__", "flatten", "narrow", "reshape", "select", "unbind", "unflatten", "view"}
+_GATING = {"linear", "add_low_rank"}  # the last argument of each is an activation, or 0
 
 
 class NotReplayableError(Exception):
@@ -103,17 +104,17 @@ def _activations(arguments: Sequence[Argument]) -> Iterator[UntypedStorage]:
 
 
 def _fuse_gates(calls: list[Call], result: Tensor, panel_width: int) -> list[Call]:
-    """Let `linear` apply a `gated_activation` that is the only reader of its output."""
+    """Let a product apply a `gated_activation` that is the only reader of its output."""
     uses = Counter(_activations([result, *(a for call in calls for a in call.arguments)]))
     fused: list[Call] = []
     for call in calls:
-        if call.kernel == "gated_activation" and fused and fused[-1].kernel == "linear":
+        if call.kernel == "gated_activation" and fused and fused[-1].kernel in _GATING:
             out, x, width, activation = call.arguments
             product, *operands, gate = fused[-1].arguments
             assert isinstance(x, Tensor) and isinstance(width, int)
             private = x is product and uses[x.untyped_storage()] == 2
             if private and not gate and width % panel_width == 0:
-                fused[-1] = Call("linear", call.rows, (out, *operands, activation))
+                fused[-1] = Call(fused[-1].kernel, call.rows, (out, *operands, activation))
                 continue
         fused.append(call)
     return fused

@@ -27,4 +27,5 @@ class CpuProduct(LowRankProduct):
             _dense(groups, torch.int32, rows),
             *(bank.shrink, bank.expand, bank.ranks, bank.starts),
             *(_DTYPES[bank.shrink.dtype], *bank.shrink.shape, outputs),
+            0,
         )

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from batonkv.bench import (
+    adapters,
     disk,
     handoff,
     lookup,
@@ -38,6 +39,13 @@ def test_samples_share_their_prompt_and_beams_share_more():
         paper.saved_by_sharing([longer], 4, b, paper.stand_in()) for b in (False, True)
     )
     assert samples + 0.1 < beams < 0.75
+
+
+@pytest.mark.real
+def test_the_adapters_benchmark_runs(tiny_model, capsys):
+    small = {"clients": 2, "prompt_tokens": 8, "output_tokens": 4, "requests": 4, "rounds": 1}
+    adapters.main(str(tiny_model), adapters=8, **small)
+    assert "8 loads of" in (shown := capsys.readouterr().out) and "% loading" in shown
 
 
 def test_the_timed_benchmarks_run(tiny_model, capsys):

@@ -10,6 +10,7 @@ from batonkv.kernels.cpu.backend import CpuBackend
 from batonkv.kernels.cpu.library import runnable_libraries
 from batonkv.kernels.cpu.low_rank import CpuProduct
 from batonkv.kernels.low_rank import Bank, LowRankProduct
+from support.batches import blank_batch
 
 SLOTS, RANK = 5, 16
 
@@ -44,6 +45,27 @@ def test_each_row_gets_its_own_slots_terms(product, dtype, inputs, widths):
 @pytest.fixture
 def backend():
     return CpuBackend(*[*runnable_libraries().items()][-1], threads=1)
+
+
+def test_a_capture_fuses_the_gate_and_serves_any_slots(backend):
+    torch.manual_seed(0)
+    shape, product = (3, 8, 32, [128, 128]), CpuProduct(backend)
+    bank = Bank.over(torch.randn(Bank.size(*shape)) / 8, *shape)
+    bank.ranks.fill_(8)
+    table, matrix = backend.pack(torch.randn(9, 32)), backend.pack(torch.randn(256, 32) / 8)
+    batch = blank_batch(9, 1, 1, 16)
+    batch.token_ids.copy_(torch.arange(9))
+    slot_of_row = torch.zeros(9, dtype=torch.int32)
+
+    def forward(batch):
+        x = backend.embed(table, batch.token_ids)
+        gates = product.add(backend.linear(x, matrix), x, bank, slot_of_row)
+        return backend.gated_activation(gates, "silu")
+
+    captured = backend.capture(forward, batch)
+    assert [call.kernel for call in captured._calls] == ["embed", "linear", "add_low_rank"]
+    slot_of_row.copy_(torch.tensor([2, -1, 0, 2, 2, 2, 2, -1, 1]))
+    torch.testing.assert_close(captured(batch), forward(batch))
 
 
 def test_a_slot_outside_the_bank_is_refused(backend):

@@ -14,36 +14,27 @@ constexpr int kSums = kRegisters / 8;  // for each row, so that half of the regi
 // Up to kGroupRows rows of one slot.
 struct Group {
   const Index* rows;
-  Index count, slot;
-  bool first;  // of its slot, whose factors are then in no cache yet
+  Index count, slot, next_slot;
 };
 
+// A factor's runs are too short for the processor to notice them in time. So each read also asks
+// for the same place in the slot that comes next, `ahead` values on.
 template <class W>
-ALWAYS_INLINE Vec widen_row(const W* from) {
-  if constexpr (std::is_same_v<W, BFloat>) {
-    return (Vec)(__builtin_convertvector(load<Shorts>(from), Bits) << 16);
-  } else {
-    return widen(from);
-  }
-}
-
-template <class W>
-void prefetch(const W* from, Index count) {
-  for (Index byte = 0; byte < count * Index{sizeof(W)}; byte += 64) {
-    __builtin_prefetch(as_bytes(from) + byte, 0, 2);
-  }
+ALWAYS_INLINE Vec read(const W* from, Index ahead) {
+  __builtin_prefetch(from + ahead, 0, 2);
+  return widen(from);
 }
 
 // One part's term for R rows.
 template <int R, class W>
 class Term {
  public:
-  Term(const LowRankArgs& args, const Group& group, Index part, float* narrow)
+  Term(const LowRankArgs& args, const Group& group, Index part, float* const* out, float* narrow)
       : rank_(args.ranks[part * args.slots + group.slot]),
         inputs_(args.inputs),
         width_(args.starts[part + 1] - args.starts[part]),
         stride_(args.outputs),
-        cold_(group.first),
+        ranks_ahead_((group.next_slot - group.slot) * args.max_rank),
         narrow_(narrow) {
     const Index start = args.starts[part], ranks_before = group.slot * args.max_rank;
     const Index parts_before = part * args.slots * args.max_rank;
@@ -52,7 +43,7 @@ class Term {
     for (int r = 0; r < R; r++) {
       x_[r] = args.x + group.rows[r] * inputs_;
       base_[r] = args.base + group.rows[r] * stride_ + start;
-      out_[r] = args.out + group.rows[r] * stride_ + start;
+      out_[r] = out[r] + start;
     }
   }
 
@@ -78,18 +69,13 @@ class Term {
   template <int K>
   ALWAYS_INLINE void shrink(Index first) const {
     const W* w = shrink_ + first * inputs_;
-    if (cold_) {  // the runs are too short for the processor to notice them in time
-      prefetch(w, K * inputs_);
-      for (Index k = first; k < first + K; k++) {
-        prefetch(expand_ + k * stride_, std::min(width_, inputs_));
-      }
-    }
-    Vec sums[K][R] = {};
+    Vec sums[K][R];
+    UNROLL for (int j = 0; j < K * R; j++) sums[j / R][j % R] = Vec{};
     Index i = 0;
     for (; i + kLanes <= inputs_; i += kLanes) {
       UNROLL for (int k = 0; k < K; k++) {
-        const Vec weights = widen_row(w + k * inputs_ + i);
-        UNROLL for (int r = 0; r < R; r++) sums[k][r] += weights * load(x_[r] + i);
+        const Vec weights = read(w + k * inputs_ + i, ranks_ahead_ * inputs_);
+        UNROLL for (int r = 0; r < R; r++) add_products(sums[k][r], weights, load(x_[r] + i));
       }
     }
     float* narrow = narrow_ + first * R;
@@ -110,8 +96,11 @@ class Term {
     }
     for (Index k = 0; k < rank_; k++) {
       UNROLL for (int v = 0; v < V; v++) {
-        const Vec weights = widen_row(expand_ + k * stride_ + column + v * kLanes);
-        UNROLL for (int r = 0; r < R; r++) sums[v][r] += weights * splat(narrow_[k * R + r]);
+        const W* w = expand_ + k * stride_ + column + v * kLanes;
+        const Vec weights = read(w, ranks_ahead_ * stride_);
+        UNROLL for (int r = 0; r < R; r++) {
+          add_products(sums[v][r], weights, splat(narrow_[k * R + r]));
+        }
       }
     }
     UNROLL for (int v = 0; v < V; v++) {
@@ -119,8 +108,7 @@ class Term {
     }
   }
 
-  Index rank_, inputs_, width_, stride_;
-  bool cold_;
+  Index rank_, inputs_, width_, stride_, ranks_ahead_;
   float* narrow_;  // [rank][row]
   const W *shrink_, *expand_;
   const float *x_[R], *base_[R];
@@ -130,23 +118,49 @@ class Term {
 std::vector<Group> groups_of(const std::vector<Index>& sorted_rows, const int32_t* slot_of_row) {
   std::vector<Group> groups;
   for (const Index& row : sorted_rows) {
-    const bool first = groups.empty() || groups.back().slot != slot_of_row[row];
-    if (first || groups.back().count == kGroupRows) {
-      groups.push_back({&row, 0, slot_of_row[row], first});
+    const Index slot = slot_of_row[row];
+    if (groups.empty() || groups.back().slot != slot || groups.back().count == kGroupRows) {
+      if (!groups.empty()) groups.back().next_slot = slot;
+      groups.push_back({&row, 0, slot, slot});
     }
     groups.back().count++;
   }
   return groups;
 }
 
-template <class W>
-void add_term(const LowRankArgs& args, const Group& group, Index part, float* narrow) {
-  static_assert(kGroupRows == 4);
-  switch (group.count) {
-    case 1: return Term<1, W>(args, group, part, narrow).add();
-    case 2: return Term<2, W>(args, group, part, narrow).add();
-    case 3: return Term<3, W>(args, group, part, narrow).add();
-    default: return Term<4, W>(args, group, part, narrow).add();
+// `out` has a whole row for each of the group's.
+void add_term(const LowRankArgs& args, const Group& group, Index part, float* const* out,
+              float* narrow) {
+  if (group.slot < 0) {
+    const Index start = args.starts[part], width = args.starts[part + 1] - start;
+    for (Index r = 0; r < group.count; r++) {
+      std::copy_n(args.base + group.rows[r] * args.outputs + start, width, out[r] + start);
+    }
+    return;
+  }
+  with_type(args.dtype, [&](auto type) {
+    using W = decltype(type);
+    static_assert(kGroupRows == 4);
+    switch (group.count) {
+      case 1: return Term<1, W>(args, group, part, out, narrow).add();
+      case 2: return Term<2, W>(args, group, part, out, narrow).add();
+      case 3: return Term<3, W>(args, group, part, out, narrow).add();
+      default: return Term<4, W>(args, group, part, out, narrow).add();
+    }
+  });
+}
+
+// The sums stay in `scratch`, and so in the cache, until they have been through the gate.
+void add_terms_and_gate(const LowRankArgs& args, const Group& group, float* scratch) {
+  const Index width = args.outputs / 2;
+  float *sums[kGroupRows], *narrow = scratch + kGroupRows * args.outputs;
+  for (int r = 0; r < kGroupRows; r++) sums[r] = scratch + r * args.outputs;
+  for (Index part = 0; part < args.parts; part++) add_term(args, group, part, sums, narrow);
+  for (Index r = 0; r < group.count; r++) {
+    float* out = args.out + group.rows[r] * width;
+    for (Index i = 0; i < width; i += kLanes) {
+      store(out + i, activate(load(sums[r] + i), args.gate) * load(sums[r] + width + i));
+    }
   }
 }
 
@@ -159,20 +173,16 @@ void add_low_rank(Team& team, const LowRankArgs& args, Extent extent) {
   for (Index row : rows) require(slots[row] < args.slots, "an adapter's slot is outside the bank");
   std::stable_sort(rows.begin(), rows.end(), [&](Index a, Index b) { return slots[a] < slots[b]; });
   const std::vector<Group> groups = groups_of(rows, slots);
-  const Index floats = round_up(kGroupRows * args.max_rank, 32);
+  const bool gated = args.gate != Activation::kNone;
+  const Index floats = round_up(kGroupRows * (args.max_rank + gated * args.outputs), 32);
   float* scratch = team.per_thread.get<float>(floats * team.size());
-  team.for_each(groups.size() * args.parts, [&](Index item, int thread) {
-    const Group& group = groups[item / args.parts];
-    const Index part = item % args.parts, start = args.starts[part];
-    if (group.slot >= 0) {
-      return with_type(args.dtype, [&](auto type) {
-        add_term<decltype(type)>(args, group, part, scratch + thread * floats);
-      });
-    }
-    for (Index r = 0; r < group.count; r++) {
-      const Index at = group.rows[r] * args.outputs + start;
-      std::copy_n(args.base + at, args.starts[part + 1] - start, args.out + at);
-    }
+  const Index items_a_group = gated ? 1 : args.parts;
+  team.for_each(groups.size() * items_a_group, [&](Index item, int thread) {
+    const Group& group = groups[item / items_a_group];
+    if (gated) return add_terms_and_gate(args, group, scratch + thread * floats);
+    float* out[kGroupRows];
+    for (Index r = 0; r < group.count; r++) out[r] = args.out + group.rows[r] * args.outputs;
+    add_term(args, group, item % args.parts, out, scratch + thread * floats);
   });
 }
 

@@ -13,6 +13,7 @@ struct LowRankArgs {
   const int32_t *ranks, *starts;
   Dtype dtype;
   Index parts, slots, max_rank, inputs, outputs;
+  Activation gate;  // as in `LinearArgs`
 };
 
 void add_low_rank(Team&, const LowRankArgs&, Extent);

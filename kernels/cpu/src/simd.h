@@ -153,7 +153,13 @@ ALWAYS_INLINE Vec widen(const Half* from) {
 }
 
 ALWAYS_INLINE Vec widen(const BFloat* from) {
+#if defined(__AVX512F__)  // GCC would widen it in two halves
+  return (Vec)((Bits)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16);
+#elif defined(__AVX2__) && !defined(BATONKV_EMULATE_AVX512)
+  return (Vec)((Bits)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
+#else
   return (Vec)(__builtin_convertvector(load<Shorts>(from), Bits) << 16);
+#endif
 }
 
 // Moved into a half's places, its bits are a 256th of its value. A NaN reads as 480.
