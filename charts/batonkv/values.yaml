@@ -13,6 +13,8 @@ model:
   quantization: ""
   # fp8 halves the KV pools and every hand-off. auto: model.dtype.
   kvCacheDtype: auto
+  # Keep the KV that a sliding window has passed, to exchange KV with nodes of release 0.1.
+  keepWholeWindows: false
   # Another hub name or folder for the tokenizer, and its revision.
   tokenizer: ""
   tokenizerRevision: ""

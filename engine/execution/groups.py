@@ -63,7 +63,8 @@ class GroupBuffers:
             self._load_states(places, last_rows.tolist())
         if not self._buffer.is_cpu:
             filled = torch.from_numpy(self._host[: self._table_start + used])
-            self._buffer[: len(filled)].copy_(pinned(filled, self._buffer.device), True)
+            staged = pinned(filled, self._buffer.device)
+            self._buffer[: len(staged)].copy_(staged, non_blocking=True)
 
     def _load_states(self, places: list[Places], last_rows: list[int]) -> None:
         first, writes = self._settings.first_slot, [-1] * last_rows[-1]

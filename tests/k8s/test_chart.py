@@ -186,9 +186,10 @@ def test_both_roles_round_their_weights_alike():
 
 
 def test_both_roles_keep_kv_in_one_format():
-    objects = render({"model": {"name": "a/b", "kvCacheDtype": "fp8"}})
+    objects = render({"model": {"name": "a/b", "kvCacheDtype": "fp8", "keepWholeWindows": True}})
     for role in ("prefill", "decode"):
         assert flags_of(pod_of(objects, role))["kv_cache_dtype"] == "fp8"
+        assert flags_of(pod_of(objects, role))["keep_whole_windows"]
 
 
 def test_gpus_follow_the_tensor_parallel_size_and_rdma_is_for_nodes_alone():

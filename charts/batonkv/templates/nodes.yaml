@@ -53,6 +53,9 @@ spec:
             {{- if ne ($.Values.model.kvCacheDtype | default "auto") "auto" }}
             - --kv-cache-dtype={{ $.Values.model.kvCacheDtype }}
             {{- end }}
+            {{- if $.Values.model.keepWholeWindows }}
+            - --keep-whole-windows
+            {{- end }}
             {{- if $.Values.gpu.enabled }}
             # Named, so that a pod whose GPU is unusable fails, rather than serving from its CPU.
             - --device=cuda
