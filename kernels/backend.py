@@ -6,16 +6,18 @@ returns. One layer's `kv` is a strided view, [block, kv_head, k|v, token, dim], 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .images import ImageRows
+from .mixture import Clamp, Routing
 from .quantized import Weight
 
 Activation = Literal["silu", "gelu_tanh"]
+MlpActivation = Activation | Literal["relu2"]  # which has no gate
 Matrix = TypeVar("Matrix")
 FP8 = torch.float8_e4m3fn
 
@@ -99,13 +101,16 @@ class SamplingBatch:
 
 @dataclass(frozen=True)
 class Experts(Generic[Matrix]):
-    """Gated MLPs of one shape, of which each token uses a few. Both are from `pack_experts`."""
+    """MLPs of one shape, of which each token uses a few. Both are from `pack_experts`."""
 
     gate_up: Matrix
     down: Matrix
     per_token: int
-    renormalize: bool  # the softmax is over the chosen experts, rather than over all
-    activation: Activation
+    renormalize: bool  # the chosen experts' shares are made to sum to one
+    activation: MlpActivation
+    routing: Routing = field(default_factory=Routing)
+    clamp: Clamp | None = None  # in place of the activation
+    biases: tuple[Tensor | None, Tensor | None] = None, None  # of each: float32 [expert, outputs]
 
 
 Forward = Callable[[Batch], Tensor]
@@ -143,12 +148,32 @@ class Backend(ABC, Generic[Matrix]):
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
 
     @abstractmethod
+    def norm_span(self, x: Tensor, weight: Tensor, start: int, eps: float) -> Tensor:
+        """`x` with one RMS norm on as many columns from `start` as float32 `weight` has."""
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor, gates: Tensor | None = None) -> Tensor:
+        """x + y, or with `gates`, which are [row, 1], x + y * sigmoid(gates)."""
+
+    @abstractmethod
+    def gate_by(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        """x * activation(gates)"""
+
+    @abstractmethod
+    def squared_relu(self, x: Tensor) -> Tensor: ...
+
+    def mlp_activation(self, x: Tensor, activation: MlpActivation) -> Tensor:
+        if activation == "relu2":
+            return self.squared_relu(x)
+        return self.gated_activation(x, activation)
+
+    @abstractmethod
     def pack_experts(self, weights: Iterable[Weight]) -> Matrix:
         """As `pack`, for each expert's matrix in turn. Only `mix_experts` can use the result."""
 
     @abstractmethod
     def mix_experts(self, x: Tensor, scores: Tensor, experts: Experts[Matrix]) -> Tensor:
-        """Each row through its best-scoring experts, summed by the softmax of its `scores`."""
+        """Each row through its best-scoring experts, summed by the shares of its `scores`."""
 
     @abstractmethod
     def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
@@ -161,7 +186,8 @@ class Backend(ABC, Generic[Matrix]):
         """Rotate queries and keys, store keys and values in their slots, and return the queries.
 
         A row of `qkv` holds the query heads, then the key heads, then the value heads. `cos_sin` is
-        float32 [position, dim], cosines then sines; element i rotates with element i + dim / 2.
+        float32 [position, n], cosines then sines; element i rotates with element i + n / 2, and
+        those of a head past n stay as they are. With no heads in `kv`, a row is all queries.
         In an FP8 pool, whatever is out of range is stored as the largest value, and never as NaN.
         """
 
@@ -175,10 +201,12 @@ class Backend(ABC, Generic[Matrix]):
         window: int | None = None,
         softcap: float | None = None,
         kv_scales: KvScales = UNSCALED,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Causal attention over the last `window` tokens. Unused slots may hold anything.
 
-        With `softcap`, a scaled score s counts as softcap * tanh(s / softcap).
+        With `softcap`, a scaled score s counts as softcap * tanh(s / softcap). `sinks` are float32:
+        for each query head, one more score in its softmax, whose value is zero.
         """
 
     @abstractmethod

@@ -71,23 +71,41 @@ class ReferenceBackend(Backend[PlainMatrix]):
         return PlainMatrix(Quantized.stack(each), None, orders)
 
     def mix_experts(self, x: Tensor, scores: Tensor, experts: Experts[PlainMatrix]) -> Tensor:
-        shares, chosen = scores.float().softmax(-1).topk(experts.per_token)
-        if experts.renormalize:
-            shares /= shares.sum(-1, keepdim=True)
+        def product(x: Tensor, matrix: PlainMatrix, biases: Tensor | None, expert: int) -> Tensor:
+            bias = None if biases is None else biases[expert].to(x.dtype)
+            return functional.linear(x, matrix.expert(expert, count), bias)
+
+        shares, chosen = experts.routing.choose(scores, experts.per_token, experts.renormalize)
         out, count = torch.zeros_like(x, dtype=torch.float32), scores.shape[1]
         for expert in chosen.unique().tolist():
             rows, choices = torch.where(chosen == expert)
-            gates = functional.linear(x[rows], experts.gate_up.expert(expert, count))
-            gated = self.gated_activation(gates, experts.activation)
-            output = functional.linear(gated, experts.down.expert(expert, count))
+            gates, clamp = (
+                product(x[rows], experts.gate_up, experts.biases[0], expert),
+                experts.clamp,
+            )
+            gated = clamp(gates) if clamp else self.mlp_activation(gates, experts.activation)
+            output = product(gated, experts.down, experts.biases[1], expert)
             out[rows] += output * shares[rows, choices, None]
         return out.to(x.dtype)
 
     def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
         gate, up = x.chunk(2, dim=-1)
+        return self.gate_by(up, gate, activation)
+
+    def gate_by(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
         if activation == "silu":
-            return functional.silu(gate) * up
-        return functional.gelu(gate, approximate="tanh") * up
+            return functional.silu(gates) * x
+        return functional.gelu(gates, approximate="tanh") * x
+
+    def squared_relu(self, x: Tensor) -> Tensor:
+        return x.relu().square()
+
+    def add(self, x: Tensor, y: Tensor, gates: Tensor | None = None) -> Tensor:
+        return x + y if gates is None else x.addcmul(y, gates.sigmoid())
+
+    def norm_span(self, x: Tensor, weight: Tensor, start: int, eps: float) -> Tensor:
+        before, span, after = x.tensor_split([start, start + len(weight)], dim=1)
+        return torch.cat([before, self.rms_norm(span.contiguous(), weight, eps), after], dim=1)
 
     def rotate_and_store(
         self, qkv: Tensor, cos_sin: Tensor, kv: Tensor, batch: Batch, kv_scales: KvScales = UNSCALED
@@ -95,9 +113,11 @@ class ReferenceBackend(Backend[PlainMatrix]):
         _, kv_heads, _, block_size, dim = kv.shape
         heads = qkv.unflatten(-1, (-1, dim))  # [token, head, dim]
         cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
-        first, second = heads[:, :-kv_heads].float().chunk(2, dim=-1)
-        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-        keys, values = rotated[:, -kv_heads:], heads[:, -kv_heads:].float()
+        half, query_heads = cos.shape[-1], heads.shape[1] - 2 * kv_heads
+        turning, values = heads.float().tensor_split([query_heads + kv_heads], dim=1)
+        first, second, rest = turning.tensor_split([half, 2 * half], dim=-1)
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+        queries, keys = rotated.tensor_split([query_heads], dim=1)
         keys_values = torch.stack([keys * (1 / kv_scales.key), values * (1 / kv_scales.value)], 2)
         if kv.dtype == FP8:
             largest = torch.finfo(FP8).max
@@ -105,7 +125,7 @@ class ReferenceBackend(Backend[PlainMatrix]):
         stored = batch.slots >= 0
         slots = batch.slots[stored]
         kv[slots // block_size, :, :, slots % block_size] = keys_values[stored].to(kv.dtype)
-        return rotated[:, :-kv_heads].flatten(1).to(qkv.dtype).contiguous()
+        return queries.flatten(1).to(qkv.dtype).contiguous()
 
     def attention(
         self,
@@ -116,6 +136,7 @@ class ReferenceBackend(Backend[PlainMatrix]):
         window: int | None = None,
         softcap: float | None = None,
         kv_scales: KvScales = UNSCALED,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         block_size, dim = kv.shape[-2:]
         out = torch.zeros_like(queries)
@@ -132,7 +153,7 @@ class ReferenceBackend(Backend[PlainMatrix]):
             distance = positions[context - (end - start) :, None] - positions
             visible = (distance >= 0) & (distance < (window or context))
             own = queries[start:end].unflatten(-1, (-1, dim)).transpose(0, 1).float()
-            attended = attend(own, keys, values, visible, scale * kv_scales.key, softcap)
+            attended = attend(own, keys, values, visible, scale * kv_scales.key, softcap, sinks)
             out[start:end] = attended.transpose(0, 1).flatten(1) * kv_scales.value
         return out
 
@@ -147,12 +168,19 @@ def attend(
     visible: Tensor,
     scale: float,
     softcap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Over [head, token, dim], where several query heads may share a head of keys and values."""
-    if not softcap:
+    if not softcap and sinks is None:
         return functional.scaled_dot_product_attention(
             queries[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
         )[0]
     grouped = queries.unflatten(0, (len(keys), -1))
-    scores = softcap * torch.tanh(grouped @ keys[:, None].mT * (scale / softcap))
-    return (scores.where(visible, -torch.inf).softmax(-1) @ values[:, None]).flatten(0, 1)
+    scores = grouped @ keys[:, None].mT * scale
+    scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).where(
+        visible, -torch.inf
+    )
+    attended = (scores.softmax(-1) @ values[:, None]).flatten(0, 1)
+    if sinks is None:
+        return attended
+    return attended * (scores.logsumexp(-1).flatten(0, 1) - sinks[:, None]).sigmoid()[..., None]

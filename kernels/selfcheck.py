@@ -6,15 +6,17 @@ float32. It goes through the backend's interface alone, so any layout of weights
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..checkpoint.config import ExpertsConfig, ModelConfig, ModelShape
+from ..checkpoint.mixture import MixtureConfig
 from .backend import FP8, UNSCALED, Activation, Backend, Experts, KvScales, SamplingBatch
 from .forms import Form
+from .mixture import Clamp, Routing
 from .quantized import Weight
 from .reference import ReferenceBackend
 from .scattered import scattered_batch
@@ -47,10 +49,15 @@ class KernelUses:
     softcap: bool = False
     forms: tuple[Form, ...] = ()  # of its quantised matrices
     fp8_kv: bool = False
+    sinks: bool = False
+    rotary_dim: int | None = None  # if only so much of a head turns
 
     @classmethod
     def of(cls, config: ModelConfig) -> "KernelUses":
-        return cls(config, config.hidden_act, config.head_norms, config.experts)
+        uses = cls(config, config.hidden_act, config.head_norms, config.experts)
+        # Only the configs of lineages that have these name them.
+        sinks, rotary_dim = getattr(config, "sinks", False), getattr(config, "rotary_dim", None)
+        return replace(uses, sinks=sinks, rotary_dim=rotary_dim)
 
 
 def check_kernels(
@@ -131,6 +138,11 @@ class _Trials:
         gates = self._activations(3, 2 * inner)
         yield "gated_activation", ops.gated_activation(gates, self._uses.activation)
         yield "scale", ops.scale(self._activations(3, hidden), 0.3)
+        other = self._activations(3, hidden)
+        yield "add", ops.add(x, other, self._activations(3, 1))
+        yield "gate_by", ops.gate_by(x, other, self._uses.activation)
+        yield "squared_relu", ops.squared_relu(x)
+        yield "norm_span", ops.norm_span(x, gains[: hidden // 2], 1, eps)
         if self._uses.head_norms:
             normed, dim = config.num_attention_heads + config.num_key_value_heads, config.head_dim
             qkv = self._activations(3, (normed + config.num_key_value_heads) * dim)
@@ -138,12 +150,19 @@ class _Trials:
 
     def _experts(self, config: ExpertsConfig, form: Form | None = None) -> Results:
         ops, hidden, count = self._ops, self._config.hidden_size, config.count
+        m = MixtureConfig.of(config)
+        first = _EXPERT_WIDTH if m.activation else 2 * _EXPERT_WIDTH
         gate_up, down = (
             ops.pack_experts(self._matrix(*shape, form) for _ in range(count))
-            for shape in [(2 * _EXPERT_WIDTH, hidden), (hidden, _EXPERT_WIDTH)]
+            for shape in [(first, hidden), (hidden, _EXPERT_WIDTH)]
         )
-        activation = self._uses.activation
-        experts = Experts(gate_up, down, config.per_token, config.renormalize, activation)
+        correction = self._floats(count) / 4 if m.corrected else None
+        routing = Routing.of(m, correction, self._device)
+        activation, clamp = m.activation or self._uses.activation, m.clamp and Clamp(*m.clamp)
+        experts = Experts(gate_up, down, m.per_token, m.renormalize, activation, routing, clamp)
+        if m.biased:
+            biases = self._floats(count, first), self._floats(count, hidden)
+            experts = replace(experts, biases=biases)
         for rows in 3, 40 * count // config.per_token:  # a token or none for each expert, and many
             # Ranks, so that no two scores tie where the choice is made.
             ranks = torch.rand(rows, count, generator=self._generator).argsort()
@@ -156,7 +175,7 @@ class _Trials:
         ops, config = self._ops, self._config
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         dim, scale = config.head_dim, config.head_dim**-0.5
-        angles = self._floats(max(_CONTEXTS), dim // 2)
+        angles = self._floats(max(_CONTEXTS), (self._uses.rotary_dim or dim) // 2)
         cos_sin = torch.cat([angles.cos(), angles.sin()], dim=-1)
         steps = {"prefill": _CONTEXTS, "a mixed batch": (7, 1, 1), "decode": (1, 1, 1)}
         batches = {}
@@ -179,6 +198,10 @@ class _Trials:
             yield f"a window in {name}", attend(kv, window=_WINDOW)
             if self._uses.softcap:  # low enough for these scores to reach
                 yield f"a soft cap in {name}", attend(kv, softcap=1.5)
+            if self._uses.sinks:  # high enough to take a good part of the softmax
+                sinks = self._floats(heads) + 4
+                sunk = ops.attention(queries, kv, batch, scale, _WINDOW, None, scales, sinks)
+                yield f"sinks in {name}", sunk
         sources = torch.arange(blocks, device=self._device)
         ops.copy_blocks(pool, sources, sources + blocks)
         yield "copy_blocks", attend(kv[blocks:])

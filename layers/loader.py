@@ -78,8 +78,11 @@ class Loader:
         return self.packer.experts((parts[0], [*map(rows, parts)]) for parts in each)
 
     def _rows(self, part: Part, use: Use) -> Weight:
-        rounding, dtype = self.target.rounding, self.target.dtype
+        dtype = self.target.dtype
         whole = self.weights.matrix(f"{part.name}.weight", part.outputs, part.inputs, dtype)
+        return self.rows_of(whole, part.rows, part.name, use)
+
+    def rows_of(self, whole: Weight, rows: slice, name: str, use: Use = "layer") -> Weight:
         if isinstance(whole, Tensor):
-            return rounded(whole[part.rows], part.name, rounding, use, dtype)
-        return whole.rows(part.rows)
+            return rounded(whole[rows], name, self.target.rounding, use, self.target.dtype)
+        return whole.rows(rows)

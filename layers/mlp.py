@@ -1,47 +1,81 @@
-"""Gated MLPs: a plain one, and a mixture of experts."""
+"""MLPs: a plain one, and a mixture of experts."""
 
 from torch import Tensor
 
 from ..checkpoint.config import ExpertsConfig, ModelConfig
-from ..kernels.backend import Experts
+from ..checkpoint.mixture import MixtureConfig
+from ..kernels.backend import Experts, MlpActivation
+from ..kernels.mixture import Routing
+from .experts import load_experts, mlp_parts
 from .linear import ALL, Part, Pass
 from .loader import Loader
 
 
 class Mlp:
-    def __init__(self, loader: Loader, config: ModelConfig, name: str) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        config: ModelConfig,
+        name: str,
+        inner: int | None = None,
+        activation: MlpActivation | None = None,
+    ) -> None:
+        self._activation, self._shard = activation or config.hidden_act, loader.shard
+        sizes = config.hidden_size, inner or config.intermediate_size
         self._gate_up, self._down = (
             loader.projection(*parts, has_bias=config.mlp_bias)
-            for parts in _parts(loader, name, config.hidden_size, config.intermediate_size)
+            for parts in mlp_parts(loader, name, *sizes, self._activation)
         )
-        self._activation, self._shard = config.hidden_act, loader.shard
 
     def __call__(self, x: Tensor, step: Pass) -> Tensor:
-        gated = step.ops.gated_activation(step.project(x, self._gate_up), self._activation)
-        return self._shard.sum(step.project(gated, self._down))
+        return self._shard.sum(self.own_term(x, step))
+
+    def own_term(self, x: Tensor, step: Pass) -> Tensor:
+        """Of the sum over the ranks."""
+        gated = step.ops.mlp_activation(step.project(x, self._gate_up), self._activation)
+        return step.project(gated, self._down)
 
 
 class Mixture:
     """Every rank holds a slice of every expert, so each has the same work to do."""
 
     def __init__(
-        self, loader: Loader, config: ModelConfig, experts: ExpertsConfig, name: str
+        self,
+        loader: Loader,
+        config: ModelConfig,
+        experts: ExpertsConfig,
+        name: str,
+        correction: str = "gate.e_score_correction_bias",
     ) -> None:
-        hidden, inner = config.hidden_size, experts.intermediate_size
-        each = [_parts(loader, f"{name}.experts.{i}", hidden, inner) for i in range(experts.count)]
-        gate_up, down = map(loader.experts, zip(*each, strict=True))
-        self._experts = Experts(
-            gate_up, down, experts.per_token, experts.renormalize, config.hidden_act
-        )
-        router = Part(f"{name}.gate", experts.count, hidden, ALL, ALL)
-        self._router, self._shard = loader.fixed_projection(router, use="router"), loader.shard
+        m, hidden, self._shard = MixtureConfig.of(experts), config.hidden_size, loader.shard
+        activation = m.activation or config.hidden_act
+
+        def whole(matrix: str, outputs: int, inputs: int = hidden) -> Part:
+            return Part(f"{name}.{matrix}", outputs, inputs, ALL, ALL)
+
+        matrices = load_experts(loader, f"{name}.experts", m, m.latent_size or hidden, activation)
+        steering = loader.floats(f"{name}.{correction}", m.count) if m.corrected else None
+        routing = Routing.of(m, steering, loader.backend.device)
+        self._experts = Experts(*matrices, m.per_token, m.renormalize, activation, routing)
+        self._router = loader.fixed_projection(whole("gate", m.count), use="router")
+        self._shared = self._shared_gate = self._narrow = self._widen = None
+        if m.shared_size:
+            shared = f"{name}.shared_expert" if m.shared_gate else f"{name}.shared_experts"
+            self._shared = Mlp(loader, config, shared, m.shared_size, activation)
+        if m.shared_gate:
+            gate = whole("shared_expert_gate", 1)
+            self._shared_gate = loader.fixed_projection(gate, use="router")
+        if m.latent_size:
+            self._narrow = loader.fixed_projection(whole("fc1_latent_proj", m.latent_size))
+            self._widen = loader.fixed_projection(whole("fc2_latent_proj", hidden, m.latent_size))
 
     def __call__(self, x: Tensor, step: Pass) -> Tensor:
-        scores = step.ops.linear(x, self._router.matrix)
-        return self._shard.sum(step.ops.mix_experts(x, scores, self._experts))
-
-
-def _parts(loader: Loader, name: str, hidden: int, inner: int) -> tuple[list[Part], list[Part]]:
-    own = loader.shard.span(inner)
-    gate_up = [Part(f"{name}.{half}_proj", inner, hidden, own, ALL) for half in ("gate", "up")]
-    return gate_up, [Part(f"{name}.down_proj", hidden, inner, ALL, own)]
+        ops, _, project = step
+        given = project(x, self._narrow) if self._narrow else x
+        mixed = ops.mix_experts(given, ops.linear(x, self._router.matrix), self._experts)
+        if self._widen:
+            mixed = project(mixed, self._widen)
+        if self._shared:
+            gates = ops.linear(x, self._shared_gate.matrix) if self._shared_gate else None
+            mixed = ops.add(mixed, self._shared.own_term(x, step), gates)
+        return self._shard.sum(mixed)

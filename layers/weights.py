@@ -3,7 +3,8 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Protocol
@@ -44,6 +45,14 @@ class Weights(Protocol):
 
     def matrix(self, name: str, outputs: int, inputs: int, dtype: torch.dtype) -> Weight:
         """As `take`, but it may be quantised. `dtype` is the model's."""
+
+    def matrices(
+        self, name: str, shape: tuple[int, int, int], dtype: torch.dtype, transposed: bool
+    ) -> Iterable[Weight]:
+        """A `matrix` for each expert, from one tensor. Only plain values can be `transposed`."""
+
+    def skip(self, pattern: str) -> None:
+        """Leave out the tensors in whose names it is found."""
 
     def scheme(self, name: str) -> Scheme | None:
         """Of a matrix that is still to be taken."""
@@ -200,6 +209,25 @@ class StoredWeights:
             self._account_for(renamed(each))
         return stored.read(outputs, inputs, dtype)
 
+    def matrices(
+        self, name: str, shape: tuple[int, int, int], dtype: torch.dtype, transposed: bool
+    ) -> Iterable[Weight]:
+        count, outputs, inputs = shape
+        if not (stored := self._quantised.pop(name, None)):
+            return (
+                self.take(name, count, inputs, outputs).mT
+                if transposed
+                else self.take(name, *shape)
+            )
+        if (found := stored.shape()[:-2]) != (count,):
+            raise StartupError(f"{name} holds {list(found)} experts, but the config means {count}")
+        for each in stored.stored_names():
+            self._account_for(renamed(each))
+        return (replace(stored, expert=i).read(outputs, inputs, dtype) for i in range(count))
+
+    def skip(self, pattern: str) -> None:
+        self._untaken = {n: at for n, at in self._untaken.items() if not re.search(pattern, n)}
+
     def _account_for(self, name: str) -> None:
         file, stored_name = self._untaken.pop(name)
         self._digests.append((name, sampled_digest(file.read(stored_name))))
@@ -262,6 +290,14 @@ class RandomWeights:
 
     def matrix(self, name: str, outputs: int, inputs: int, dtype: torch.dtype) -> Weight:
         return self.take(name, outputs, inputs)
+
+    def matrices(
+        self, name: str, shape: tuple[int, int, int], dtype: torch.dtype, transposed: bool
+    ) -> Iterable[Weight]:
+        return (self.take(f"{name}.{expert}", *shape[1:]) for expert in range(shape[0]))
+
+    def skip(self, pattern: str) -> None:
+        pass
 
     def take(self, name: str, *shape: int) -> Tensor:
         if "norm" in name:

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 # The enums of kernels.h.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
-_ACTIVATIONS = {"silu": 1, "gelu_tanh": 2}
+_ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "relu2": 0}
 
 
 class PackedMatrix(NamedTuple):
@@ -133,6 +133,26 @@ class CpuBackend(Backend[PackedMatrix]):
         x = _dense(x, torch.float32, rows, width)
         return self._call("scale", rows, width, x, width, float(factor))
 
+    def norm_span(self, x: Tensor, weight: Tensor, start: int, eps: float) -> Tensor:
+        (rows, width), span = x.shape, weight.numel()
+        x = _dense(x, torch.float32, rows, max(width, start + span))
+        weight = _dense(weight, torch.float32, span)
+        return self._call("norm_span", rows, width, x, weight, width, start, span, float(eps))
+
+    def add(self, x: Tensor, y: Tensor, gates: Tensor | None = None) -> Tensor:
+        rows, width = x.shape
+        x, y = _floats(x, rows, width), _floats(y, rows, width)
+        return self._call("add", rows, width, x, y, _optional(gates, rows, 1), width)
+
+    def gate_by(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        rows, width = x.shape
+        x, gates = _floats(x, rows, width), _floats(gates, rows, width)
+        return self._call("gate_by", rows, width, x, gates, width, _ACTIVATIONS[activation])
+
+    def squared_relu(self, x: Tensor) -> Tensor:
+        rows, width = x.shape
+        return self._call("squared_relu", rows, width, _floats(x, rows, width), width)
+
     def pack_experts(self, weights: Iterable[Weight]) -> PackedMatrix:
         """In place of panels, the result has an array of `Matrix`, one for each expert."""
         each = [self.pack(weight) for weight in weights]
@@ -142,6 +162,7 @@ class CpuBackend(Backend[PackedMatrix]):
 
     def mix_experts(self, x: Tensor, scores: Tensor, experts: Experts[PackedMatrix]) -> Tensor:
         rows, count, width = x.shape[0], len(experts.down.panels), experts.down.outputs
+        routing = experts.routing
         return self._call(
             "mix_experts",
             rows,
@@ -150,10 +171,18 @@ class CpuBackend(Backend[PackedMatrix]):
             _dense(scores, torch.float32, rows, count),
             experts.gate_up.panels,
             experts.down.panels,
+            _optional(experts.biases[0], count, experts.gate_up.outputs),
+            _optional(experts.biases[1], count, width),
             count,
             experts.per_token,
             int(experts.renormalize),
             _ACTIVATIONS[experts.activation],
+            *map(float, experts.clamp or (0, 0)),
+            int(routing.sigmoid),
+            _optional(routing.correction, count),
+            routing.groups,
+            routing.kept_groups,
+            _optional(routing.gains, count),
         )
 
     def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
@@ -166,14 +195,16 @@ class CpuBackend(Backend[PackedMatrix]):
     ) -> Tensor:
         rows, kv_heads, dim = qkv.shape[0], kv.shape[1], kv.shape[-1]
         heads = max(qkv.shape[1] // dim - 2 * kv_heads, 1)
+        turned = min(cos_sin.shape[1] // 2 * 2, dim)
         return self._call(
             "rotate_and_store",
             rows,
             heads * dim,
             _dense(qkv, torch.float32, rows, (heads + 2 * kv_heads) * dim),
             heads,
-            _dense(cos_sin, torch.float32, cos_sin.shape[0], dim),
+            _dense(cos_sin, torch.float32, cos_sin.shape[0], turned),
             cos_sin.shape[0],
+            turned,
             _dense(batch.positions, torch.int32, rows),
             _dense(batch.slots, torch.int32, rows),
             *_kv_layer(kv, kv_scales),
@@ -188,6 +219,7 @@ class CpuBackend(Backend[PackedMatrix]):
         window: int | None = None,
         softcap: float | None = None,
         kv_scales: KvScales = UNSCALED,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         rows, kv_heads, dim = queries.shape[0], kv.shape[1], kv.shape[-1]
         heads = queries.shape[1] // (kv_heads * dim) * kv_heads
@@ -206,6 +238,7 @@ class CpuBackend(Backend[PackedMatrix]):
             float(scale),
             window,
             float(softcap or 0),
+            _optional(sinks, heads),
             *_kv_layer(kv, kv_scales),
             sequences=sequences,
         )
@@ -262,6 +295,14 @@ def _dense(tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
             f"of shape {tuple(tensor.shape)} with strides {tensor.stride()}"
         )
     return tensor
+
+
+def _floats(tensor: Tensor, *shape: int) -> Tensor:
+    return _dense(tensor, torch.float32, *shape)
+
+
+def _optional(tensor: Tensor | None, *shape: int) -> Tensor | None:
+    return None if tensor is None else _floats(tensor, *shape)
 
 
 def _kv_layer(kv: Tensor, scales: KvScales) -> tuple[Argument, ...]:

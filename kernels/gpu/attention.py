@@ -20,6 +20,7 @@ from .fp8 import for_triton, widened
 
 MAX_SPLITS = 64
 _NO_WINDOW = 2**30
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _BATCH_TENSORS = ["query_starts", "context_lens", "table_starts", "block_table"]
 
 
@@ -30,6 +31,7 @@ class Scoring(NamedTuple):
     window: int | None
     softcap: float | None
     value_scale: float
+    sinks: Tensor | None = None
 
 
 class Tiles(NamedTuple):
@@ -69,6 +71,7 @@ def decode_attention(
         batch.query_starts,
         splits,
         scoring.value_scale,
+        scoring.sinks,
         DIM=dim,
         PADDED_DIM=padded(dim),
         MAX_SPLITS=MAX_SPLITS,
@@ -90,7 +93,7 @@ def prefill_attention(
     rows = queries.numel() // (kv_heads * dim)
     arguments = _arguments(queries, kv, batch, scoring, tiles)
     _prefill[(kv_heads, rows // tiles.rows + sequences)](
-        out, sequences, scoring.value_scale, **arguments
+        out, sequences, scoring.value_scale, scoring.sinks, **arguments
     )
 
 
@@ -265,6 +268,7 @@ def _merge(
     query_starts,
     splits,
     value_scale,
+    sinks,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
@@ -286,7 +290,10 @@ def _merge(
         log_sum = tl.load(log_sums + first + spans, mask=spans < used, other=-float("inf"))
         values = tl.load(partial + (first + spans) * DIM + dims, (spans < used) & (dims < DIM), 0.0)
         merged += tl.sum(values * tl.exp2(log_sum - peak), 0)
-    merged *= value_scale / tl.maximum(tl.sum(tl.exp2(sums - peak)), 1.0)
+    total = tl.maximum(tl.sum(tl.exp2(sums - peak)), 1.0)
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head) * _LOG2_E - peak)
+    merged *= value_scale / total
     tl.store(out + (token.to(tl.int64) * heads + head) * DIM + dims, merged, mask=dims < DIM)
 
 
@@ -297,6 +304,7 @@ def _prefill(
     out,
     sequences,
     value_scale,
+    sinks,
     queries,
     kv,
     query_starts,
@@ -340,7 +348,7 @@ def _prefill(
     cached = tl.load(context_lens + sequence) - tokens
     lowest = cached + first_row // GROUP
     highest = cached + tl.minimum((first_row + ROWS - 1) // GROUP, tokens - 1)
-    attended, _ = _attend(
+    attended, log_sum = _attend(
         tl.load(queries + offsets, mask=real, other=0.0),
         cached + rows // GROUP,
         lowest,
@@ -358,4 +366,6 @@ def _prefill(
         DIM,
         KEYS,
     )
+    if sinks is not None:
+        attended /= 1 + tl.exp2(tl.load(sinks + head) * _LOG2_E - log_sum)[:, None]
     tl.store(out + offsets, attended * value_scale, mask=real)

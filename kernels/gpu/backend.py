@@ -81,8 +81,9 @@ class TritonBackend(ReferenceBackend):
         window: int | None = None,
         softcap: float | None = None,
         kv_scales: KvScales = UNSCALED,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        scoring = Scoring(scale * kv_scales.key, window, softcap, kv_scales.value)
+        scoring = Scoring(scale * kv_scales.key, window, softcap, kv_scales.value, sinks)
         if batch.max_query_len > 1:
             out = self._prefill(queries, kv, batch, scoring)
         else:

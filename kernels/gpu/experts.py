@@ -17,7 +17,7 @@ from .product import Routes, through_experts
 
 
 def mix_experts(x: Tensor, scores: Tensor, experts: Experts[PlainMatrix]) -> Tensor:
-    (tokens, count), per_token = scores.shape, experts.per_token
+    (tokens, count), per_token, routing = scores.shape, experts.per_token, experts.routing
     counts = torch.zeros(count, dtype=torch.int32, device=x.device)
     members = counts.new_empty((count, tokens))
     shares = x.new_empty(tokens * per_token, dtype=torch.float32)
@@ -26,7 +26,13 @@ def mix_experts(x: Tensor, scores: Tensor, experts: Experts[PlainMatrix]) -> Ten
         members,
         shares,
         scores,
+        routing.correction,
+        routing.gains,
         tokens,
+        SIGMOID=routing.sigmoid,
+        GROUPS=routing.groups,
+        PADDED_GROUPS=triton.next_power_of_2(routing.groups),
+        KEPT_GROUPS=routing.kept_groups,
         EXPERTS=count,
         PADDED_EXPERTS=triton.next_power_of_2(count),
         PER_TOKEN=per_token,
@@ -35,9 +41,12 @@ def mix_experts(x: Tensor, scores: Tensor, experts: Experts[PlainMatrix]) -> Ten
         num_warps=1,
     )
     routes = Routes(counts, members)
-    gates = through_experts(x, experts.gate_up, routes, per_token, None)
-    gated = rowwise.gated_activation(gates, experts.activation)
-    outputs = through_experts(gated, experts.down, routes, 1, shares)
+    gates = through_experts(x, experts.gate_up, experts.biases[0], routes, per_token, None)
+    if experts.activation == "relu2":
+        gated = gates.relu_().square_()
+    else:
+        gated = rowwise.gated_activation(gates, experts.activation, experts.clamp)
+    outputs = through_experts(gated, experts.down, experts.biases[1], routes, 1, shares)
     return outputs.view(tokens, per_token, -1).sum(1)
 
 
@@ -47,7 +56,13 @@ def _route(
     members,
     shares,
     scores,
+    correction,
+    gains,
     tokens,
+    SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     PER_TOKEN: tl.constexpr,
@@ -57,19 +72,49 @@ def _route(
     token = tl.program_id(0)
     experts, choices = tl.arange(0, PADDED_EXPERTS), tl.arange(0, PADDED_PER_TOKEN)
     row = tl.load(scores + token * EXPERTS + experts, mask=experts < EXPERTS, other=-float("inf"))
-    odds = tl.exp(row.to(tl.float32) - tl.max(row).to(tl.float32))
-    total = tl.sum(odds)
+    if SIGMOID:
+        odds, total = tl.sigmoid(row.to(tl.float32)), 1.0
+    else:
+        odds = tl.exp(row.to(tl.float32) - tl.max(row).to(tl.float32))
+        total = tl.sum(odds)
+    left = odds
+    if correction is not None:
+        left = odds / total + tl.load(correction + experts, mask=experts < EXPERTS, other=0.0)
     # A graph's padding rows may hold NaN, and must still choose real experts, each only once.
-    left = tl.where(experts < EXPERTS, tl.where(odds >= 0, odds, 0.0), -1.0)
+    left = tl.where(experts < EXPERTS, tl.where(left > -1e30, left, 0.0), -float("inf"))
+    if KEPT_GROUPS < GROUPS:
+        left = _in_best_groups(left, experts, EXPERTS // GROUPS, PADDED_GROUPS, KEPT_GROUPS)
     chosen = tl.zeros([PADDED_PER_TOKEN], tl.int32)
     kept = tl.zeros([PADDED_PER_TOKEN], tl.float32)
     for choice in tl.static_range(PER_TOKEN):
         best = tl.argmax(left, 0)
         chosen = tl.where(choices == choice, best, chosen)
-        kept = tl.where(choices == choice, tl.max(left), kept)
-        left = tl.where(experts == best, -1.0, left)
+        kept = tl.where(choices == choice, tl.sum(tl.where(experts == best, odds, 0.0)), kept)
+        left = tl.where(experts == best, -float("inf"), left)
     real, pairs = choices < PER_TOKEN, token * PER_TOKEN + choices
-    tl.store(shares + pairs, kept / (tl.sum(kept) if RENORMALIZE else total), mask=real)
+    kept /= tl.sum(kept) + 1e-20 if RENORMALIZE else total
+    if gains is not None:
+        kept *= tl.load(gains + chosen)
+    tl.store(shares + pairs, kept, mask=real)
     # The order within a list varies from run to run, but no row's result depends on it.
     places = tl.atomic_add(counts + chosen, 1, mask=real, sem="relaxed")
     tl.store(members + chosen * tokens + places, pairs, mask=real)
+
+
+@triton.jit
+def _in_best_groups(
+    merits, experts, SIZE: tl.constexpr, PADDED_GROUPS: tl.constexpr, KEPT_GROUPS: tl.constexpr
+):
+    """The merits, struck out except in the groups whose best two sum highest."""
+    groups = tl.arange(0, PADDED_GROUPS)
+    grouped = tl.where(experts[None, :] // SIZE == groups[:, None], merits[None, :], -float("inf"))
+    sums = tl.max(grouped, 1)
+    if SIZE > 1:
+        is_best = experts[None, :] == tl.argmax(grouped, 1)[:, None]
+        sums += tl.max(tl.where(is_best, -float("inf"), grouped), 1)
+    kept = tl.full(merits.shape, -float("inf"), tl.float32)
+    for _ in tl.static_range(KEPT_GROUPS):
+        best = tl.argmax(sums, 0)
+        kept = tl.where(experts // SIZE == best, merits, kept)
+        sums = tl.where(groups == best, -float("inf"), sums)
+    return kept

@@ -87,7 +87,8 @@ class FlashBackend(TritonBackend):
         size = rows * 2 * kv_heads * dim * queries.element_size()
         supported = contexts and queries.element_size() == 2 and dim % 8 == 0 and dim <= 256
         repays = batch.max_query_len >= MIN_QUERY_TOKENS and size <= len(self._scratch)
-        if not supported or not repays or scoring.softcap:  # some builds leave soft caps out
+        plain = not scoring.softcap and scoring.sinks is None  # not every build has those
+        if not (supported and repays and plain):
             return super()._prefill(queries, kv, batch, scoring)
 
         keys, values = self._scratch[:size].view(queries.dtype).view(2, rows, kv_heads, dim)

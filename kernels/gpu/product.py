@@ -35,7 +35,12 @@ def linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
 
 
 def through_experts(
-    x: Tensor, matrix: PlainMatrix, routes: Routes, pairs_per_row: int, shares: Tensor | None
+    x: Tensor,
+    matrix: PlainMatrix,
+    bias: Tensor | None,
+    routes: Routes,
+    pairs_per_row: int,
+    shares: Tensor | None,
 ) -> Tensor:
     """For each pair, its row of `x` times its expert's matrix, times its share if given."""
     weight = matrix.weight if isinstance(matrix.weight, Quantized) else matrix.weight.flatten(0, 1)
@@ -50,6 +55,7 @@ def through_experts(
         out,
         x,
         tokens,
+        bias=bias,
         counts=routes.counts,
         members=routes.members,
         shares=shares,

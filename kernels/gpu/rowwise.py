@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import Activation, Batch, KvScales
+from ..mixture import Clamp
 from .fp8 import for_triton, narrowed
 
 _HEADS_PER_PROGRAM = 16
@@ -77,17 +78,30 @@ def _norm_heads(
     tl.store(out + offsets, tl.where(head < NORMED, normed, wide), mask=real)
 
 
-def gated_activation(x: Tensor, activation: Activation) -> Tensor:
+def gated_activation(x: Tensor, activation: Activation, clamp: Clamp | None = None) -> Tensor:
     rows, width = x.shape[0], x.shape[1] // 2
     out = x.new_empty((rows, width))
     _gated_activation[(rows, math.ceil(width / _GATES_PER_PROGRAM))](
-        out, x, WIDTH=width, GELU=activation == "gelu_tanh", TILE=_GATES_PER_PROGRAM
+        out,
+        x,
+        *(clamp or (None, None)),
+        WIDTH=width,
+        GELU=activation == "gelu_tanh",
+        TILE=_GATES_PER_PROGRAM,
     )
     return out
 
 
 @triton.jit
-def _gated_activation(out, x, WIDTH: tl.constexpr, GELU: tl.constexpr, TILE: tl.constexpr):
+def _gated_activation(
+    out,
+    x,
+    LIMIT: tl.constexpr,
+    STEEPNESS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GELU: tl.constexpr,
+    TILE: tl.constexpr,
+):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     real = columns < WIDTH
@@ -95,6 +109,9 @@ def _gated_activation(out, x, WIDTH: tl.constexpr, GELU: tl.constexpr, TILE: tl.
     up = tl.load(x + row * 2 * WIDTH + WIDTH + columns, mask=real).to(tl.float32)
     # (1 + tanh(y)) / 2 is sigmoid(2 y), so GELU differs from SiLU only in what the sigmoid is of.
     opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    if LIMIT is not None:
+        gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT) + 1
+        opening = STEEPNESS * gate
     tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(opening) * up, mask=real)
 
 
@@ -120,6 +137,7 @@ def rotate_and_store(
         KV_HEADS=kv_heads,
         BLOCK_SIZE=block_size,
         DIM=dim,
+        HALF=cos_sin.shape[1] // 2,
         PADDED_HALF=triton.next_power_of_2(dim // 2),
         TILE=_HEADS_PER_PROGRAM,
     )
@@ -142,6 +160,7 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     DIM: tl.constexpr,
+    HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     TILE: tl.constexpr,
 ):
@@ -149,28 +168,35 @@ def _rotate_and_store(
     head = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]  # queries, keys, then values
     pairs = tl.arange(0, PADDED_HALF)[None, :]
     real = (head < HEADS + 2 * KV_HEADS) & (pairs < DIM // 2)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + pairs
-    first = tl.load(source, mask=real).to(tl.float32)
-    second = tl.load(source + DIM // 2, mask=real).to(tl.float32)
-    angles = cos_sin + tl.load(positions + token).to(tl.int64) * DIM + pairs
-    cos = tl.load(angles, mask=pairs < DIM // 2)
-    sin = tl.load(angles + DIM // 2, mask=pairs < DIM // 2)
+    if 2 * HALF == DIM:
+        lefts, rights = pairs, pairs + HALF
+    else:  # the elements that stay as they are go in pairs too, which turn by no angle
+        lefts = tl.where(pairs < HALF, pairs, pairs + HALF)
+        rights = pairs + tl.where(pairs < HALF, HALF, DIM // 2)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+    first = tl.load(source + lefts, mask=real).to(tl.float32)
+    second = tl.load(source + rights, mask=real).to(tl.float32)
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * (2 * HALF) + pairs
+    cos = tl.load(angles, mask=pairs < HALF, other=1.0)
+    sin = tl.load(angles + HALF, mask=pairs < HALF, other=0.0)
     is_value = head >= HEADS + KV_HEADS
     new_first = tl.where(is_value, first, first * cos - second * sin)
     new_second = tl.where(is_value, second, second * cos + first * sin)
 
-    target = queries + (token * HEADS + head) * DIM + pairs
-    tl.store(target, new_first, mask=real & (head < HEADS))
-    tl.store(target + DIM // 2, new_second, mask=real & (head < HEADS))
+    target = queries + (token * HEADS + head) * DIM
+    tl.store(target + lefts, new_first, mask=real & (head < HEADS))
+    tl.store(target + rights, new_second, mask=real & (head < HEADS))
+    if KV_HEADS == 0:
+        return
 
     slot = tl.load(slots + token).to(tl.int64)
     kv_head = ((head - HEADS) % KV_HEADS).to(tl.int64)
     row = tl.where(is_value, BLOCK_SIZE, 0) + slot % BLOCK_SIZE
-    target = kv + slot // BLOCK_SIZE * block_stride + kv_head * head_stride + row * DIM + pairs
+    target = kv + slot // BLOCK_SIZE * block_stride + kv_head * head_stride + row * DIM
     stored = real & (head >= HEADS) & (slot >= 0)
     factor = tl.where(is_value, value_factor, key_factor)
-    tl.store(target, narrowed(new_first * factor, kv.dtype.element_ty), mask=stored)
-    tl.store(target + DIM // 2, narrowed(new_second * factor, kv.dtype.element_ty), mask=stored)
+    tl.store(target + lefts, narrowed(new_first * factor, kv.dtype.element_ty), mask=stored)
+    tl.store(target + rights, narrowed(new_second * factor, kv.dtype.element_ty), mask=stored)
 
 
 def copy_blocks(pool: Tensor, sources: Tensor, targets: Tensor) -> None:

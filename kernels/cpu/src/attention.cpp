@@ -222,8 +222,12 @@ class Attention {
 
   void finish(const Item& item, Running running) const {
     for (Index row = 0; row < item.queries * group_; row++) {
-      float* out = args_.out + offset_of(item, row);
-      float scale = float(args_.kv.value_scale) / running.total(row);
+      float *out = args_.out + offset_of(item, row), total = running.total(row);
+      if (args_.sinks) {
+        const float sink = args_.sinks[item.context.head * group_ + row % group_];
+        total += std::exp2(sink * float(kLog2E) - running.peak(row));
+      }
+      float scale = float(args_.kv.value_scale) / total;
       for (Index i = 0; i < dim_; i += kLanes) {
         store_up_to(out + i, load(running[row] + i) * scale, dim_ - i);
       }

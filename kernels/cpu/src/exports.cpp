@@ -2,7 +2,9 @@
 #include <cstdio>
 #include <iterator>
 
+#include "elementwise.h"
 #include "encoder.h"
+#include "experts.h"
 #include "kernels.h"
 #include "low_rank.h"
 #include "tile.h"
@@ -37,6 +39,10 @@ constexpr Kernel kKernels[] = {
     kernel<NormArgs, rms_norm>("rms_norm"),
     kernel<HeadNormArgs, norm_heads>("norm_heads"),
     kernel<ScaleArgs, scale>("scale"),
+    kernel<AddArgs, add>("add"),
+    kernel<GateByArgs, gate_by>("gate_by"),
+    kernel<SquareArgs, squared_relu>("squared_relu"),
+    kernel<SpanNormArgs, norm_span>("norm_span"),
     kernel<ExpertsArgs, mix_experts>("mix_experts"),
     kernel<LowRankArgs, add_low_rank>("add_low_rank"),
     kernel<GateArgs, gated_activation>("gated_activation"),

@@ -94,14 +94,6 @@ struct ScaleArgs {
   double factor;
 };
 
-struct ExpertsArgs {
-  float* out;
-  const float *x, *scores;
-  const Matrix *gate_up, *down;  // one for each expert
-  Index count, per_token, renormalize;
-  Activation activation;
-};
-
 struct GateArgs {
   float* out;
   const float* x;
@@ -114,7 +106,7 @@ struct RotateArgs {
   const float* qkv;
   Index query_heads;
   const float* cos_sin;
-  Index max_positions;
+  Index max_positions, rotary_dim;
   const int32_t *positions, *slots;
   KvLayer kv;
 };
@@ -126,8 +118,9 @@ struct AttentionArgs {
   const int32_t *query_starts, *context_lens, *table_starts, *block_table;
   Index table_size;
   double scale;
-  Index window;    // 0 for none
-  double softcap;  // likewise
+  Index window;        // 0 for none
+  double softcap;      // likewise
+  const float* sinks;  // one for each query head, or null
   KvLayer kv;
 };
 
@@ -157,7 +150,6 @@ void linear(Team&, const LinearArgs&, Extent);
 void rms_norm(Team&, const NormArgs&, Extent);
 void norm_heads(Team&, const HeadNormArgs&, Extent);
 void scale(Team&, const ScaleArgs&, Extent);
-void mix_experts(Team&, const ExpertsArgs&, Extent);
 void gated_activation(Team&, const GateArgs&, Extent);
 void rotate_and_store(Team&, const RotateArgs&, Extent);
 void attention(Team&, const AttentionArgs&, Extent);

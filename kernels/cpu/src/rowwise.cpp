@@ -8,8 +8,9 @@
 namespace batonkv {
 namespace {
 
-void rotate(float* out, const float* head, const float* cos_sin, Index dim) {
-  Index half = dim / 2;
+void rotate(float* out, const float* head, const float* cos_sin, Index turned, Index dim) {
+  Index half = turned / 2;
+  std::copy(head + turned, head + dim, out + turned);
   for (Index i = 0; i < half; i += kLanes) {
     Index left = half - i;
     Vec cos = load_up_to(cos_sin + i, left), sin = load_up_to(cos_sin + half + i, left);
@@ -23,18 +24,18 @@ template <class T>
 void rotate_and_store_row(const RotateArgs& args, Index row, float* scratch) {
   const KvLayer& kv = args.kv;
   const Index dim = kv.dim, padded = round_up(dim, kLanes), slot = args.slots[row];
-  const float* cos_sin = args.cos_sin + args.positions[row] * dim;
+  const float* cos_sin = args.cos_sin + args.positions[row] * args.rotary_dim;
   const float* queries = args.qkv + row * (args.query_heads + 2 * kv.heads) * dim;
   for (Index head = 0; head < args.query_heads; head++) {
     float* rotated = args.queries + (row * args.query_heads + head) * dim;
-    rotate(rotated, queries + head * dim, cos_sin, dim);
+    rotate(rotated, queries + head * dim, cos_sin, args.rotary_dim, dim);
   }
   if (slot < 0) return;
   const float *keys = queries + args.query_heads * dim, *values = keys + kv.heads * dim;
   T *key = reinterpret_cast<T*>(scratch + padded), *value = key + padded;
   const Index token = slot % kv.block_size;
   for (Index head = 0; head < kv.heads; head++) {
-    rotate(scratch, keys + head * dim, cos_sin, dim);
+    rotate(scratch, keys + head * dim, cos_sin, args.rotary_dim, dim);
     narrow_row(key, scratch, dim, 1 / kv.key_scale);
     narrow_row(value, values + head * dim, dim, 1 / kv.value_scale);
     KvBlock<T> block(kv, slot / kv.block_size, head);

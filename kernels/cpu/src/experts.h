@@ -1,0 +1,29 @@
+// The arguments of a mixture of experts, given as those of kernels.h are.
+#pragma once
+
+#include "kernels.h"
+
+namespace batonkv {
+
+// `Routing` in backend.py. Either array may be null.
+struct Routing {
+  Index sigmoid;
+  const float* correction;
+  Index groups, kept_groups;
+  const float* gains;
+};
+
+struct ExpertsArgs {
+  float* out;
+  const float *x, *scores;
+  const Matrix *gate_up, *down;           // one for each expert
+  const float *gate_up_bias, *down_bias;  // a row for each expert, or null
+  Index count, per_token, renormalize;
+  Activation activation;    // none for experts without a gate, which square what is positive
+  double limit, steepness;  // `Clamp` in backend.py, or zeros
+  Routing routing;
+};
+
+void mix_experts(Team&, const ExpertsArgs&, Extent);
+
+}  // namespace batonkv
