@@ -22,6 +22,7 @@ from batonkv.kernels.backend import FP8, Batch, Experts, SamplingBatch
 from batonkv.kernels.gpu import scaled
 from batonkv.kernels.gpu.backend import Chip
 from batonkv.kernels.gpu.flash import FlashAttention, FlashBackend
+from batonkv.kernels.reference import PlainMatrix
 
 sys.path.append(str(Path(__file__).parents[1]))
 from support.forms import FORMS
@@ -77,7 +78,7 @@ def launch_others(backend, dtype, rows):
     backend.norm_heads(x, torch.empty(24, 128), 1e-6)
     # Qwen3-30B-A3B's experts, with few tokens for each and with many.
     gate_up, down = (
-        backend.pack_experts(torch.empty(1, dtype=dtype).expand(128, *shape))
+        PlainMatrix(torch.empty(1, dtype=dtype).expand(128, *shape), None)  # packing would fill it
         for shape in [(1536, 2048), (2048, 768)]
     )
     for tokens in rows, 1000 + rows:
