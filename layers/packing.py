@@ -37,6 +37,7 @@ class Packer:
         for run, own_bias in zip(runs, biases, strict=True):
             cut, inputs = self._own_inputs(run, parts[0])
             products.append((self._backend.pack(self._stacked(cut), own_bias), inputs))
+            self._release_copies()
         if len(products) == 1 and products[0][1] is None:
             return Projection(tuple(parts), products[0][0])
         if self.only_kernels:
@@ -57,8 +58,14 @@ class Packer:
                         "experts run as one product"
                     )
                 yield self._stacked([self._columns(piece, part) for piece in pieces])
+                self._release_copies()
 
         return self._backend.pack_experts(checked())
+
+    def _release_copies(self) -> None:
+        if self.nbytes - self._released_at > _BYTES_BETWEEN_RELEASES:
+            self._released_at = self.nbytes
+            release_freed_memory()
 
     def _own_inputs(self, run: list[Weight], part: Part) -> tuple[list[Weight], Tensor | None]:
         """A rank's inputs are scattered over a reordered matrix's groups, so it takes others."""
@@ -79,9 +86,6 @@ class Packer:
             ) from None
 
     def _stacked(self, pieces: list[Any]) -> Weight:
-        if self.nbytes - self._released_at > _BYTES_BETWEEN_RELEASES:
-            self._released_at = self.nbytes
-            release_freed_memory()
         if isinstance(pieces[0], Quantized):
             weight: Weight = Quantized.stack(pieces)
         else:
