@@ -49,6 +49,11 @@ def _windows(keys: Keys, slides: Callable[[int], bool]) -> Keys:
     return {"windows": [window if kind == "sliding_attention" else None for kind in kinds]}
 
 
+def layer_windows(keys: Keys) -> tuple[int | None, ...]:
+    """From a config that lists `layer_types`."""
+    return tuple(_windows(keys, lambda layer: False)["windows"])
+
+
 def _llama(keys: Keys) -> Keys:
     return {"qkv_bias": keys["attention_bias"], "attention_out_bias": keys["attention_bias"]}
 

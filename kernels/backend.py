@@ -156,8 +156,8 @@ class Backend(ABC, Generic[Matrix]):
         """x + y, or with `gates`, which are [row, 1], x + y * sigmoid(gates)."""
 
     @abstractmethod
-    def gate_by(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
-        """x * activation(gates)"""
+    def gate_by(self, x: Tensor, gates: Tensor, activation: Activation, start: int = 0) -> Tensor:
+        """activation(gates), times as many of the columns of `x` from `start`."""
 
     @abstractmethod
     def squared_relu(self, x: Tensor) -> Tensor: ...

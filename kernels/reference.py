@@ -92,7 +92,8 @@ class ReferenceBackend(Backend[PlainMatrix]):
         gate, up = x.chunk(2, dim=-1)
         return self.gate_by(up, gate, activation)
 
-    def gate_by(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+    def gate_by(self, x: Tensor, gates: Tensor, activation: Activation, start: int = 0) -> Tensor:
+        x = x.narrow(-1, start, gates.shape[-1])
         if activation == "silu":
             return functional.silu(gates) * x
         return functional.gelu(gates, approximate="tanh") * x

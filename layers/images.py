@@ -19,9 +19,10 @@ def attention(
     window: int | None,
     softcap: float | None,
     kv_scales: KvScales,
+    sinks: Tensor | None = None,  # no lineage with them takes images
 ) -> Tensor:
     """`Backend.attention`. The kernels are causal, so such an image's rows are done again."""
-    out = ops.attention(queries, kv, batch, scale, window, softcap, kv_scales)
+    out = ops.attention(queries, kv, batch, scale, window, softcap, kv_scales, sinks)
     if batch.images is None or not (window or batch.images.in_full_attention):
         return out
     kv_heads, _, block_size, dim = kv.shape[1:]

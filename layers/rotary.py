@@ -28,6 +28,13 @@ def rotary_table(rope: Rope | None, head_dim: int, positions: int) -> Tensor:
     return table * _yarn_gain(rope) if isinstance(rope, YarnRope) else table
 
 
+def with_still_pairs(table: Tensor, turned_pairs: int) -> Tensor:
+    """The table, changed in place so that only a head's first pairs turn."""
+    cos, sin = table.chunk(2, dim=1)
+    cos[:, turned_pairs:], sin[:, turned_pairs:] = 1, 0
+    return table
+
+
 def _kept_by_yarn(rope: YarnRope, head_dim: int) -> Tensor:
     def pair_that_turns(times: float) -> float:
         wavelength = rope.original_max_position_embeddings / times

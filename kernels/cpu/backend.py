@@ -144,10 +144,11 @@ class CpuBackend(Backend[PackedMatrix]):
         x, y = _floats(x, rows, width), _floats(y, rows, width)
         return self._call("add", rows, width, x, y, _optional(gates, rows, 1), width)
 
-    def gate_by(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
-        rows, width = x.shape
-        x, gates = _floats(x, rows, width), _floats(gates, rows, width)
-        return self._call("gate_by", rows, width, x, gates, width, _ACTIVATIONS[activation])
+    def gate_by(self, x: Tensor, gates: Tensor, activation: Activation, start: int = 0) -> Tensor:
+        (rows, width), stride = gates.shape, x.shape[1]
+        x, gates = _floats(x, rows, max(stride, start + width)), _floats(gates, rows, width)
+        sizes = width, stride, start
+        return self._call("gate_by", rows, width, x, gates, *sizes, _ACTIVATIONS[activation])
 
     def squared_relu(self, x: Tensor) -> Tensor:
         rows, width = x.shape

@@ -113,6 +113,8 @@ def _prefill_tiles(dim: int, value_bytes: int, shared_bytes: int) -> Tiles:
     stages = 3 if shared_bytes >= 160 * 1024 else 2
     if dim <= 128:
         return Tiles(128, 64, num_warps=8, num_stages=stages)
+    if dim > 256:
+        return Tiles(32, 16, num_warps=8, num_stages=stages)
     # Hopper multiplies straight from shared memory, which leaves registers for twice the rows.
     return Tiles(128 if shared_bytes >= 200 * 1024 else 64, 32, num_warps=8, num_stages=stages)
 

@@ -10,6 +10,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from ...checkpoint.cache_layout import cache_layout
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.config import ModelConfig
 from ...checkpoint.pooling import CLASSIFIER, Pooling
@@ -40,6 +41,8 @@ def causal_blueprint(checkpoint: Checkpoint, pooling: Pooling, dummy: bool) -> P
     except StartupError as reason:
         raise ValueError(str(reason)) from None
     config = tuned_config(replace(checkpoint, config=as_generator, raw_config=raw))
+    if not cache_layout(config, _BLOCK_SIZE, 1, whole_windows=True).is_plain:
+        raise ValueError("a decoder whose layers keep different things is not tuned for pooling")
     headless: ModelConfig = msgspec.structs.replace(
         config, tie_word_embeddings=True, logits_scaling=1
     )

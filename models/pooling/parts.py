@@ -1,6 +1,6 @@
 """What every kind of pooling model is made of."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,6 +74,14 @@ class TrunkWeights:
 
     def matrix(self, name: str, outputs: int, inputs: int, dtype: torch.dtype) -> Weight:
         return self._stored.matrix(self._stored_name(name), outputs, inputs, dtype)
+
+    def matrices(
+        self, name: str, shape: tuple[int, int, int], dtype: torch.dtype, transposed: bool
+    ) -> Iterable[Weight]:
+        return self._stored.matrices(self._stored_name(name), shape, dtype, transposed)
+
+    def skip(self, pattern: str) -> None:
+        pass
 
     def scheme(self, name: str) -> Scheme | None:
         return self._stored.scheme(self._stored_name(name))

@@ -22,7 +22,9 @@ from batonkv.kernels.backend import FP8, Batch, Experts, SamplingBatch
 from batonkv.kernels.gpu import scaled
 from batonkv.kernels.gpu.backend import Chip
 from batonkv.kernels.gpu.flash import FlashAttention, FlashBackend
+from batonkv.kernels.mixture import Clamp, Routing
 from batonkv.kernels.reference import PlainMatrix
+from batonkv.kernels.scattered import scattered_batch
 
 sys.path.append(str(Path(__file__).parents[1]))
 from support.forms import FORMS
@@ -113,10 +115,29 @@ def launch_quantized_experts(backend, dtype, form, rows):
     backend.mix_experts(hidden, scores, Experts(gate_up, down, 2, True, "silu"))
 
 
+def launch_lineages(backend, dtype, rows):
+    """gpt-oss's sinks and gate, GLM's rotary and router, and Gemma 4's largest heads."""
+    batch, _ = scattered_batch([(70 + rows, 1 + rows), (9, 1)])
+    for heads, kv_heads, dim, turned in (64, 8, 64, 64), (96, 8, 128, 64), (32, 4, 512, 512):
+        kv, sinks = torch.empty(2, kv_heads, 2, BLOCK_SIZE, dim, dtype=dtype), torch.empty(heads)
+        for own in kv, kv[:, :0]:
+            qkv = torch.empty(rows + 2, (heads + 2 * own.shape[1]) * dim, dtype=dtype)
+            queries = backend.rotate_and_store(qkv, torch.empty(99, turned), own, batch)
+        backend.attention(queries, kv, batch, 0.1, 128, sinks=sinks if dim == 64 else None)
+    x, scores = (torch.empty(rows, width, dtype=dtype) for width in (256, 160))
+    matrices = [backend.pack_experts(torch.empty(160, n, 256, dtype=dtype)) for n in (512, 256)]
+    routing = Routing(True, torch.empty(160), 8, 4, torch.empty(160))
+    biases = torch.empty(160, 512), torch.empty(160, 256)
+    experts = Experts(*matrices, 8, True, "silu", routing, Clamp(7.0, 1.702), biases)
+    backend.mix_experts(x, scores, experts)
+
+
 def launches_of(backend, case):
     """Two functions: one launches every kernel of the case, and the other the same at new sizes."""
     name, *rest = case.split(":")
     dtype = getattr(torch, name)
+    if rest == ["lineages"]:
+        return tuple(partial(launch_lineages, backend, dtype, rows) for rows in (3, 16))
     if form := FORMS.get(rest[0]):
         launch = launch_quantized_experts if rest[1:] == ["experts"] else launch_quantized
 

@@ -74,3 +74,12 @@ def test_every_form_of_weights_is_prefetched_and_multiplied_on_the_tensor_cores(
         # Reordered experts gather their inputs, which Triton does not pipeline for Hopper.
         assert kernel["prefetches"] or (capability, kernel["shape"]) == (90, experts[-1])
         assert kernel["tensor_cores"] == ("wgmma" if capability == 90 else "mma")
+
+
+@pytest.mark.real
+def test_sinks_other_routers_and_the_largest_heads_fit(capability):
+    report = compile_for(capability, ["bfloat16:lineages"])
+    kernels, limit = report["kernels"], report["shared_limit"]
+    assert {"_route", "_merge", "_prefill", "_rotate_and_store"} <= {k["kernel"] for k in kernels}
+    assert [k for k in kernels if k["spilled_bytes"] or k["shared_bytes"] > limit] == []
+    assert report["recompiled"] == []

@@ -60,7 +60,10 @@ def test_elementwise_kernels(backend):
     def results(ops):
         x, y = values(ops, 2, 3, WIDTH)
         yield from (ops.add(x, y), ops.add(x, y, values(ops, 3, 1)), ops.squared_relu(x))
-        yield from (ops.gate_by(x, y, "gelu_tanh"), ops.norm_span(x, values(ops, INNER), 9, 0.1))
+        yield from (
+            ops.gate_by(x, values(ops, 3, INNER), "gelu_tanh", 5),
+            ops.norm_span(x, values(ops, INNER), 9, 0.1),
+        )
 
     for index, pair in enumerate(zip(results(backend), results(RIGHT), strict=True)):
         compare(f"result {index}", *pair, 1e-5)

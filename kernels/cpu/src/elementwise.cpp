@@ -17,9 +17,11 @@ void add(Team& team, const AddArgs& args, Extent extent) {
 
 void gate_by(Team& team, const GateByArgs& args, Extent extent) {
   team.for_each_row(extent.rows, row_grain(args.width), [&](Index row, int) {
-    for (Index i = row * args.width, end = i + args.width; i < end; i += kLanes) {
-      Vec opening = activate(load_up_to(args.gates + i, end - i), args.activation);
-      store_up_to(args.out + i, opening * load_up_to(args.x + i, end - i), end - i);
+    const float *x = args.x + row * args.stride + args.start, *gates = args.gates + row * args.width;
+    for (Index i = 0; i < args.width; i += kLanes) {
+      const Index left = args.width - i;
+      Vec opening = activate(load_up_to(gates + i, left), args.activation);
+      store_up_to(args.out + row * args.width + i, opening * load_up_to(x + i, left), left);
     }
   });
 }

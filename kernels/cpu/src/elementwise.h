@@ -15,7 +15,7 @@ struct AddArgs {
 struct GateByArgs {
   float* out;
   const float *x, *gates;
-  Index width;
+  Index width, stride, start;  // the last two are of `x`
   Activation activation;
 };
 

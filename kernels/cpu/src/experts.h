@@ -5,7 +5,7 @@
 
 namespace batonkv {
 
-// `Routing` in backend.py. Either array may be null.
+// `Routing` in mixture.py. Either array may be null.
 struct Routing {
   Index sigmoid;
   const float* correction;
@@ -20,7 +20,7 @@ struct ExpertsArgs {
   const float *gate_up_bias, *down_bias;  // a row for each expert, or null
   Index count, per_token, renormalize;
   Activation activation;    // none for experts without a gate, which square what is positive
-  double limit, steepness;  // `Clamp` in backend.py, or zeros
+  double limit, steepness;  // `Clamp` in mixture.py, or zeros
   Routing routing;
 };
 
