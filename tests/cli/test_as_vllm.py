@@ -88,7 +88,7 @@ def test_the_older_module_serves_and_other_commands_are_refused(tmp_path, line, 
 
 def test_it_listens_on_every_address_unless_told_otherwise(tmp_path, monkeypatch):
     hosts = []
-    monkeypatch.setattr(launcher, "launch", lambda *given, **_: hosts.append(given[3].host))
+    monkeypatch.setattr(launcher, "launch", lambda *given, **_: hosts.append(given[1].host))
     (config := tmp_path / "config.yaml").write_text("host: '::1'")
     for flags in [], ["--host", "127.0.0.1"], ["--config", str(config)]:
         with pytest.raises(SystemExit):
