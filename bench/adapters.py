@@ -60,7 +60,7 @@ def main(
 def save_adapters(model: str, folder: Path, count: int, rank: int) -> list[str]:
     """Random ones, as PEFT saves them in bfloat16."""
     with torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))  # type: ignore[no-untyped-call]
+        network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
     tensors = {}
     for name, module in network.named_modules():
         if isinstance(module, torch.nn.Linear) and module is not network.get_output_embeddings():

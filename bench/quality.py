@@ -44,9 +44,9 @@ class Variant:
 
 
 class Fp8Cache(DynamicCache):
-    def update(self, keys: Tensor, values: Tensor, *rest: Any, **named: Any) -> Any:
-        keys, values = (x.clamp(-448, 448).to(torch.float8_e4m3fn).float() for x in (keys, values))
-        return super().update(keys, values, *rest, **named)
+    def update(self, *arguments: Any, **named: Any) -> Any:
+        keys, values = (x.clamp(-448, 448).to(torch.float8_e4m3fn).float() for x in arguments[:2])
+        return super().update(keys, values, *arguments[2:], **named)
 
 
 def passages(model: str, tokens: int) -> list[Tensor]:

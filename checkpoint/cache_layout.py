@@ -97,7 +97,7 @@ def cache_layout(
     multiple = math.lcm(*in_lane.values()) * (_FLOAT_BYTES if states else 1)
     lane_values = -(-_best_lane(alike) // multiple) * multiple
 
-    seats, reaches = {}, list[int]()
+    seats, reaches = dict[int, Seat](), list[int]()
     for (reach, count), sizes in sorted(alike.items(), reverse=True):
         for column in _columns(sizes, lane_values):
             seats |= {i: Seat(len(reaches), at // in_lane[count]) for i, at in column.items()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from .checkpoint import Checkpoint
 from .files import ModelFiles
@@ -85,7 +85,10 @@ def _with_pooling(checkpoint: Checkpoint, files: ModelFiles, settings: ModelSett
     return replace(checkpoint, pooling=pooling)
 
 
-def pinned(settings: ModelSettings, checkpoint: Checkpoint) -> ModelSettings:
+_Settings = TypeVar("_Settings", bound=ModelSettings)
+
+
+def pinned(settings: _Settings, checkpoint: Checkpoint) -> _Settings:
     """Settings by which another process opens the same files, even if a branch has moved."""
     commit = checkpoint.folder.name  # of a snapshot; a plain folder has no use for it
     return replace(settings, revision=commit, tokenizer=str(checkpoint.tokenizer_folder))

@@ -95,7 +95,7 @@ class RedisIndex:
         async def call() -> dict[str, int]:
             sets = (set_name(fingerprint, node) for node in depths)
             words = "EVAL", _FIRST_HELD, len(depths), *sets, *map(keys.get, depths.values())
-            found = await self._client.redis.execute_command(*words)  # type: ignore[no-untyped-call]
+            found = await self._client.redis.execute_command(*words)
             return {
                 node: [*tried, 0][missed] * probes.block_size
                 for (node, tried), missed in zip(depths.items(), found, strict=True)

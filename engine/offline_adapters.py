@@ -45,7 +45,7 @@ class OfflineAdapters:
         if len(each) != len(jobs):
             raise bad_field("lora_request", f"{len(each)} were given for {len(jobs)} prompts")
         self._drop_orders()  # of a batch that was interrupted
-        places = [one and str(one.lora_path) for one in each]
+        places = [str(one.lora_path) if one else None for one in each]
         opened = {place: self._open(place) for place in set(places) if place is not None}
         return [
             job if place is None else _adapted(job, opened[place])

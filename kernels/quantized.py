@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -108,7 +108,8 @@ class Quantized:
         return parts[0]._with({n: torch.cat([p.tensors()[n] for p in parts]) for n in names})
 
     def _with(self, tensors: dict[str, Tensor]) -> "Quantized":
-        return Quantized(**vars(self) | tensors)
+        changes: dict[str, Any] = dict(tensors)
+        return replace(self, **changes)
 
 
 Weight = Tensor | Quantized
@@ -139,13 +140,13 @@ def _to_fp8(weight: Tensor, element: Element, dtype: torch.dtype) -> Quantized:
 
 def _to_integers(weight: Tensor, element: Element, dtype: torch.dtype) -> Quantized:
     inputs, group, middle = weight.shape[1], 32, 2 ** (ELEMENT_BITS[element] - 1)
-    groups = functional.pad(weight, (0, -inputs % group)).unflatten(1, (-1, group))
+    groups: Tensor = functional.pad(weight, (0, -inputs % group)).unflatten(1, (-1, group))
     low, high = groups.aminmax(dim=2, keepdim=True)
     # There is one more negative level than positive, so the scale's sign gives it to the extreme.
     extremes = torch.where(high > -low, high, low)
 
     def levels(scales: Tensor) -> Tensor:
-        return (groups / scales).nan_to_num_().round_().clamp_(-middle, middle - 1)
+        return groups.div(scales).nan_to_num_().round_().clamp_(-middle, middle - 1)
 
     tried = torch.stack([(extremes / -level).bfloat16() for level in _EXTREME_LEVELS[element]])
     errors = [levels(s).mul_(s).sub_(groups).norm(dim=2, keepdim=True) for s in tried.float()]

@@ -121,7 +121,7 @@ async def follow(
                     case RankCall(id, LoadAdapter() as adapter):
                         assert lora
                         tasks.create_task(load(id, lora.load(adapter)))
-                    case RankCall(id, call) if call:
+                    case RankCall(id, call) if isinstance(call, KvCall):
                         calls[id] = tasks.create_task(answer(id, call))
                     case RankCall(id) if id in calls:
                         calls.pop(id).cancel()

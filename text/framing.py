@@ -16,8 +16,8 @@ class Frame:
     second_offset: int | None = None  # from the first text's end to the second type of token
 
     @classmethod
-    def of(cls, tokenizer: tokenizers.Tokenizer, *samples: str) -> "Frame":
-        encoding = tokenizer.encode(*samples)
+    def of(cls, tokenizer: tokenizers.Tokenizer, text: str, pair: str | None = None) -> "Frame":
+        encoding = tokenizer.encode(text, pair)
         gaps: list[list[int]] = [[]]
         first_end = 0
         for owner, run in groupby(enumerate(encoding.sequence_ids), key=lambda each: each[1]):
@@ -28,7 +28,7 @@ class Frame:
                 gaps.append([])
                 first_end = first_end or places[-1] + 1
         types = encoding.type_ids
-        has_types = len(samples) == 2 and 1 in types
+        has_types = pair is not None and 1 in types
         return cls(tuple(gaps), types.index(1) - first_end if has_types else None)
 
     @property

@@ -32,7 +32,7 @@ def pack_quantized(weight: Quantized, library: Library, memory: HugePages) -> tu
         if padding:  # by bytes, since E8M0 has no zero
             padded = functional.pad(rows.contiguous().view(torch.uint8), (0, 0, 0, padding))
             rows = padded.view(rows.dtype)
-        return rows.unflatten(0, (-1, width)).mT
+        return torch.unflatten(rows, 0, (-1, width)).mT
 
     def kept(tensor: Tensor | None, laid_out: Callable[[Tensor], Tensor]) -> Tensor | None:
         if tensor is None:

@@ -31,4 +31,4 @@ class Awq(WeightFormat):
 
     def _by_output(self, role: str, outputs: int, count: int) -> Tensor:
         values = self._unpacked(self._take(role, [torch.int32], count, -(-outputs // 8)))
-        return values.unflatten(1, (-1, 8))[..., _PLACES].flatten(1).T[:outputs]
+        return torch.unflatten(values, 1, (-1, 8))[..., _PLACES].flatten(1).T[:outputs]

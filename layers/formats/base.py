@@ -111,7 +111,7 @@ class WeightFormat(ABC):
         return inputs * self.scheme.bits // 8
 
     def _unsigned(self, signed: Tensor) -> Tensor:
-        return signed.view(torch.uint8) + 2 ** (self.scheme.bits - 1)  # it wraps
+        return signed.view(torch.uint8).add(1 << self.scheme.bits - 1)  # it wraps
 
     def _unpacked(self, words: Tensor) -> Tensor:
         """One byte for each of the values in the rows of `words`, lowest bits first."""

@@ -33,7 +33,8 @@ def round_matrices(network: Any, survey: Survey, rounding: Rounding, dtype: torc
                 round_one(module, name, getattr(module, name), path, "layer")
         elif (weight := linear_weight(module)) is not None and not ROUTER.match(path):
             if not isinstance(module, nn.Linear):  # it holds its matrix transposed
-                module, bias = nn.Linear(*weight.T.shape, device="meta"), module.bias
+                outputs, inputs = weight.shape
+                module, bias = nn.Linear(inputs, outputs, device="meta"), module.bias
                 module.weight, module.bias = nn.Parameter(weight, requires_grad=False), bias
                 network.set_submodule(path, module)
             round_one(

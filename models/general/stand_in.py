@@ -7,7 +7,7 @@ its values, which are computed for that one use.
 
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -34,10 +34,10 @@ class StandIn(Tensor):
     sources: dict[int, Source]
 
     @staticmethod
-    def __new__(cls, ids: Tensor, sources: dict[int, Source], like: Tensor, **changes: Any) -> Any:
-        settings = {"dtype": like.dtype, "device": like.device} | changes
+    def __new__(cls, ids: Tensor, sources: dict[int, Source], like: Tensor, **changes: Any) -> Self:
+        settings: dict[str, Any] = {"dtype": like.dtype, "device": like.device} | changes
         shape = *ids.shape[:-1], like.shape[-1]
-        self: Any = Tensor._make_wrapper_subclass(cls, shape, **settings)
+        self: Self = Tensor._make_wrapper_subclass(cls, shape, **settings)
         self.ids, self.sources = ids, sources
         return self
 
@@ -73,7 +73,7 @@ class StandIn(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, operation = kwargs or {}, func.overloadpacket
         if operation is _aten.embedding:
             table, token_ids = args[:2]

@@ -33,7 +33,7 @@ def causal_blueprint(checkpoint: Checkpoint, pooling: Pooling, dummy: bool) -> P
     name = re.sub(rf"(Text)?(Model|{CLASSIFIER})$", "ForCausalLM", checkpoint.architecture)
     if name not in TUNED:
         raise ValueError(f"batonkv has no code of its own for {checkpoint.architecture}")
-    raw = checkpoint.raw_config | {"architectures": [name]}
+    raw: dict[str, Any] = checkpoint.raw_config | {"architectures": [name]}
     if raw.get("use_bidirectional_attention") or raw.get("is_causal") is False:
         raise ValueError("a decoder that attends both ways is not tuned")
     try:
