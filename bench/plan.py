@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from ..checkpoint.cache_layout import CacheLayout, cache_layout
 from ..checkpoint.config import DTYPE_BYTES, DType, KvDType, ModelConfig, ModelShape
+from ..checkpoint.hybrid import HybridConfig
+from ..checkpoint.layer_caches import Attended
 from ..checkpoint.quantization import ROUNDED, Rounding
 from ..checkpoint.schemes import EMBEDDING, ROUTER, Quantization, Scheme
 from ..checkpoint.splitting import check_split
@@ -39,7 +41,7 @@ class ModelSizes:
     shape: ModelShape
     parameters: int  # all but norms and biases
     parameters_per_token: int  # those that the layers multiply one token by
-    windows: tuple[int | None, ...]  # by layer
+    windows: tuple[int | None, ...]  # by layer that attends
     can_split: bool = True  # over ranks
     matrices: dict[str, int] = field(default_factory=dict)  # parameters, by module
     head: str = "lm_head"
@@ -49,8 +51,9 @@ class ModelSizes:
     def of(cls, config: ModelConfig) -> "ModelSizes":
         vocabulary = config.vocab_size * config.hidden_size * (2 - config.tie_word_embeddings)
         per_token = config.matrix_parameters(active=True) - vocabulary
-        windows = config.windows or (None,) * config.num_hidden_layers
-        return cls(config, config.matrix_parameters(), per_token, windows, True, _matrices(config))
+        windows = tuple(each.window for each in config.layer_caches() if isinstance(each, Attended))
+        matrices = config.matrices() if isinstance(config, HybridConfig) else _matrices(config)
+        return cls(config, config.matrix_parameters(), per_token, windows, True, matrices)
 
     def weight_bytes(self, dtype: DType) -> int:
         bits = sum(count * scheme.held_bits for scheme, count in self.quantised.items())

@@ -22,6 +22,8 @@ from ..bench.plan import (
 )
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import ModelConfig
+from ..checkpoint.general import transformers_config
+from ..checkpoint.hybrid import HYBRID_CONFIGS
 from ..checkpoint.opening import open_model
 from ..checkpoint.quantization import QuantizationName, resolve_rounding
 from ..common.errors import StartupError
@@ -125,6 +127,11 @@ def plan(
 def model_sizes(checkpoint: Checkpoint) -> ModelSizes:
     if isinstance(checkpoint.config, ModelConfig):
         return ModelSizes.of(checkpoint.config)
+    if configure := HYBRID_CONFIGS.get(checkpoint.architecture):
+        try:
+            return ModelSizes.of(configure(transformers_config(checkpoint.raw_config)))
+        except ValueError as reason:
+            raise StartupError(f"{checkpoint.architecture} cannot be served: {reason}") from None
     if not find_spec("torch"):
         raise StartupError(
             f"sizing {checkpoint.architecture} needs torch, which the nodes' image has and the "

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from ..checkpoint.config import ExpertsConfig, ModelConfig, ModelShape
+from ..checkpoint.hybrid import HybridConfig
 from ..checkpoint.mixture import MixtureConfig
 from .backend import FP8, UNSCALED, Activation, Backend, Experts, KvScales, SamplingBatch
 from .forms import Form
+from .hybrid_choice import hybrid_trials
 from .mixture import Clamp, Routing
 from .quantized import Weight
 from .reference import ReferenceBackend
@@ -105,6 +107,8 @@ class _Trials:
         yield from self._rowwise()
         if self._uses.experts:
             yield from self._experts(self._uses.experts)
+        if isinstance(self._config, HybridConfig) and (sizes := self._config.recurrence):
+            yield from hybrid_trials(self._ops, sizes, self._activations, self._floats)
         yield "sample", self._sample()
 
     def quantized(self, form: Form) -> Results:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -55,13 +56,17 @@ class Loader:
     def fixed_projection(
         self, *parts: Part, has_bias: bool = False, use: Use = "layer"
     ) -> Projection:
-        bias = None
+        """Several parts may be pieces of one stored matrix, which is taken once."""
+        bias, take, whole = None, cache(self.weights.take), cache(self._whole)
         if has_bias:
-            biases = [self.weights.take(f"{p.name}.bias", p.outputs)[p.rows] for p in parts]
+            biases = [take(f"{p.name}.bias", p.outputs)[p.rows] for p in parts]
             bias = torch.cat(biases).to(self.target.dtype)
             if parts[0].columns != ALL and self.shard.rank:
                 bias = None  # the ranks' products are summed, so only one may add it
-        return self.packer.projection(parts, [self._rows(part, use) for part in parts], bias)
+        pieces = [
+            self.rows_of(whole(p.name, p.outputs, p.inputs), p.rows, p.name, use) for p in parts
+        ]
+        return self.packer.projection(parts, pieces, bias)
 
     def experts(self, each: Sequence[Sequence[Part]]) -> object:
         """One product for all of a layer's experts, from the matrices that each one stacks."""
@@ -78,9 +83,11 @@ class Loader:
         return self.packer.experts((parts[0], [*map(rows, parts)]) for parts in each)
 
     def _rows(self, part: Part, use: Use) -> Weight:
-        dtype = self.target.dtype
-        whole = self.weights.matrix(f"{part.name}.weight", part.outputs, part.inputs, dtype)
+        whole = self._whole(part.name, part.outputs, part.inputs)
         return self.rows_of(whole, part.rows, part.name, use)
+
+    def _whole(self, name: str, outputs: int, inputs: int) -> Weight:
+        return self.weights.matrix(f"{name}.weight", outputs, inputs, self.target.dtype)
 
     def rows_of(self, whole: Weight, rows: slice, name: str, use: Use = "layer") -> Weight:
         if isinstance(whole, Tensor):

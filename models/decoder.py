@@ -25,6 +25,8 @@ class Block(Protocol):
 class Decoder(Model):
     """Over a flat axis of tokens."""
 
+    embedding_name, norm_name = "model.embed_tokens", "model.norm"
+
     @classmethod
     def configure(cls, config: Any) -> ModelConfig:
         """From transformers' config, for a family that `checkpoint.families` does not read.
@@ -42,10 +44,10 @@ class Decoder(Model):
         self._tables: dict[Rope | None, Tensor] = {}
         loader, vocab = Loader(weights, target), config.vocab_size
         rows = partial(Part, outputs=vocab, inputs=config.hidden_size, rows=self.shard.span(vocab))
-        table = rows("model.embed_tokens", columns=ALL)
+        table = rows(self.embedding_name, columns=ALL)
         self._embedding = loader.fixed_projection(table, use="vocabulary")
         self._blocks = [self.block(loader, index) for index in range(config.num_hidden_layers)]
-        self._norm = RmsNorm(loader, config, "model.norm")
+        self._norm = RmsNorm(loader, config, self.norm_name)
         self._norm.weight /= config.logits_scaling
         head = rows(self.head_name, columns=ALL)
         self._head = Projection((head,), self._embedding.matrix)

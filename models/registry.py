@@ -6,6 +6,7 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.families import FAMILIES
 from ..checkpoint.general import transformers_config
+from ..checkpoint.hybrid import QWEN_HYBRIDS
 from ..checkpoint.quantization import (
     QuantizationName,
     nearest_rounding,
@@ -21,6 +22,8 @@ from .decoder import Decoder
 from .gemma3 import Gemma3
 from .llama import Llama
 from .model import Blueprint, Model
+from .nemotron_h import NemotronH
+from .qwen3_5 import Qwen35
 from .smollm3 import SmolLm3
 
 TUNED: dict[str, type[Decoder]] = {
@@ -28,6 +31,8 @@ TUNED: dict[str, type[Decoder]] = {
     "Gemma3ForCausalLM": Gemma3,
     "Gemma3ForConditionalGeneration": Gemma3,
     "SmolLM3ForCausalLM": SmolLm3,
+    **dict.fromkeys(QWEN_HYBRIDS, Qwen35),
+    "NemotronHForCausalLM": NemotronH,
 }
 
 

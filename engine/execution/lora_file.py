@@ -80,6 +80,7 @@ class _File:
 
     def terms(self, projection: Projection) -> Iterator[Term]:
         config = self._adapter.config
+        factors: dict[str, tuple[Tensor, Tensor]] = {}  # parts may be pieces of one matrix
         for index, part in enumerate(projection.parts):
             if (name := _our_name(f"{part.name}.lora_A.weight")) in self.untaken:
                 # Patterns name a module as its own family does, which may not be as we do.
@@ -88,7 +89,9 @@ class _File:
                 rank, scale = config.rank(module), config.scale(module)
                 shrink = self._take(name, (rank, part.inputs))
                 expand = self._take(f"{part.name}.lora_B.weight", (part.outputs, rank), scale)
-                yield Term(projection, index, *_own_share(part, shrink, expand))
+                factors[part.name] = shrink, expand
+            if part.name in factors:
+                yield Term(projection, index, *_own_share(part, *factors[part.name]))
 
     def head(self, projection: Projection) -> Head | None:
         """PEFT saves a head whole if it was trained whole, and also beside a term on it."""

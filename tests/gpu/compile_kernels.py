@@ -2,7 +2,8 @@
 
 It is a program because Triton decides once, on import, whether it compiles or interprets.
 Usage: compile_kernels.py CAPABILITY CASE...
-A case is DTYPE:HEADS:KV_HEADS:DIM, with `:fp8` after it for such KV; or DTYPE:FORM, for weights.
+A case is DTYPE:HEADS:KV_HEADS:DIM, with `:fp8` after it for such KV; or DTYPE:FORM, for weights;
+or DTYPE:delta or DTYPE:mamba, for a recurrent layer.
 """
 
 import json
@@ -10,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,11 +19,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from batonkv.checkpoint.hybrid import Recurrence
 from batonkv.kernels import gpu
 from batonkv.kernels.backend import FP8, Batch, Experts, SamplingBatch
 from batonkv.kernels.gpu import scaled
 from batonkv.kernels.gpu.backend import Chip
 from batonkv.kernels.gpu.flash import FlashAttention, FlashBackend
+from batonkv.kernels.hybrid_choice import hybrid_kernels, trial_layer
 from batonkv.kernels.mixture import Clamp, Routing
 from batonkv.kernels.reference import PlainMatrix
 from batonkv.kernels.scattered import scattered_batch
@@ -30,6 +34,10 @@ sys.path.append(str(Path(__file__).parents[1]))
 from support.forms import FORMS
 
 CHIPS = {80: Chip(108, 163 * 1024), 89: Chip(58, 99 * 1024), 90: Chip(132, 227 * 1024)}
+RECURRENCES = {
+    "delta": Recurrence(True, 16, 32, 128, 128, 4),
+    "mamba": Recurrence(False, 8, 128, 128, 64, 4),
+}
 LAYERS, BLOCK_SIZE, INNER, VOCAB = 32, 16, 14336, 128256
 
 
@@ -132,12 +140,27 @@ def launch_lineages(backend, dtype, rows):
     backend.mix_experts(x, scores, experts)
 
 
+def launch_recurrence(backend, dtype, r, sequences, query):
+    ops, rows = hybrid_kernels(backend), sequences * query
+    layer = trial_layer(r, torch.empty, backend.device)
+    batch, _ = scattered_batch([(query, query)] * sequences)
+    unaligned = torch.zeros(sequences + rows, dtype=torch.int32)
+    batch = replace(batch, state_reads=unaligned[rows:], state_writes=unaligned[sequences:])
+    states, tails = (torch.empty(2, r.heads, *shape) for shape in r.cache().shapes)
+    x = torch.empty(rows, r.heads * (sum(r.widths) + r.widths[2]), dtype=dtype)
+    scanned = ops.scan(ops.convolve(x, layer, tails, batch), x, layer, states, batch)
+    ops.gated_norm(scanned, x, layer)
+
+
 def launches_of(backend, case):
     """Two functions: one launches every kernel of the case, and the other the same at new sizes."""
     name, *rest = case.split(":")
     dtype = getattr(torch, name)
     if rest == ["lineages"]:
         return tuple(partial(launch_lineages, backend, dtype, rows) for rows in (3, 16))
+    if recurrence := RECURRENCES.get(rest[0]):
+        scan = partial(launch_recurrence, backend, dtype, recurrence)
+        return partial(scan, 3, 5), lambda: (scan(1, 1), scan(16, 1), scan(4, 64))
     if form := FORMS.get(rest[0]):
         launch = launch_quantized_experts if rest[1:] == ["experts"] else launch_quantized
 

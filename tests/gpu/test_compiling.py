@@ -21,6 +21,7 @@ SHAPES = {
 }
 # Before Ada, a GPU has no FP8 instructions.
 EIGHT_BITS = ["bfloat16:32:8:128:fp8", "bfloat16:fp8 by blocks"]
+RECURRENT = {80: "bfloat16:mamba", 90: "bfloat16:delta"}
 
 
 def compile_for(capability, cases):
@@ -32,7 +33,7 @@ def compile_for(capability, cases):
 @pytest.fixture(scope="module")
 def reports():
     with ThreadPoolExecutor() as threads:
-        cases = [[*shapes, *EIGHT_BITS] for shapes in SHAPES.values()]
+        cases = [[*shapes, *EIGHT_BITS, RECURRENT[chip]] for chip, shapes in SHAPES.items()]
         return dict(zip(SHAPES, threads.map(compile_for, SHAPES, cases), strict=True))
 
 

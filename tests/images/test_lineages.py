@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.checkpoint.reading import ConfigOptions
-from batonkv.common.errors import RequestError, StartupError
+from batonkv.common.errors import RequestError
 from batonkv.engine import LLM, SamplingParams
 from batonkv.engine.engine import load_engine
 from batonkv.engine.settings import EngineSettings
@@ -26,7 +26,8 @@ CHATS = [
         asked(noise(2)),
     ],
 ]
-RELATIVES = "smolvlm", "pixtral", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe"  # of those that always run
+# Of those that always run.
+RELATIVES = "smolvlm", "pixtral", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5_moe"
 LINEAGES = [pytest.param(n, marks=[pytest.mark.real] * (n in RELATIVES)) for n in RECIPES]
 
 
@@ -54,6 +55,8 @@ def test_a_lineage_matches_transformers_in_chunks_and_from_the_cache(tmp_path, n
     for chat, result in zip(CHATS, answers(llm, CHATS), strict=True):
         assert_same_scores(reference, chat, result)
 
+    if "qwen3_5" in name:  # a state is saved where a second prompt leaves the first
+        answers(llm, [[asked(noise(0), "!")]])
     # The hit may end inside the image. Another image of that size has the same tokens, and no hit.
     same, other = [asked(noise(0), "?")], [asked(noise(3), "?")]
     for chat, result in zip([same, other], answers(llm, [same, other]), strict=True):
@@ -77,8 +80,9 @@ def test_images_attend_both_ways_on_every_tier_and_layout(gemma, settings, toler
     assert_same_scores(Reference(gemma, "gemma3"), CHATS[1], result, tolerance)
 
 
-def test_preemption_choices_and_drafts_keep_positions_and_run_the_tower_once(tmp_path):
-    reference = Reference(save_vision_model(tmp_path, "qwen3_vl"), "qwen3_vl")
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
+def test_preemption_choices_and_drafts_keep_positions_and_run_the_tower_once(tmp_path, name):
+    reference = Reference(save_vision_model(tmp_path, name), name)
     llm = LLM(tmp_path, **SMALL | {"num_blocks": 9, "speculative_tokens": 3})
     chats = [[asked(noise(seed % 2), f"Number {seed}")] for seed in range(3)]
     loops = {5: 100.0}  # so that there is something to draft
@@ -151,11 +155,3 @@ def test_a_checkpoint_without_its_tower_still_serves_text_and_says_so(tmp_path, 
 
 def test_made_up_weights_take_images(gemma):
     assert answers(LLM(gemma, load_format="dummy", **SMALL), CHATS[0])[0].outputs[0].token_ids
-
-
-def test_qwen3_5_with_recurrent_layers_is_refused_by_name(tmp_path):
-    sizes = {f"linear_{size}": 4 for size in ("key_head_dim", "value_head_dim", "num_key_heads")}
-    layers = ["linear_attention", "full_attention"]
-    save_vision_model(tmp_path, "qwen3_5", layer_types=layers, linear_num_value_heads=4, **sizes)
-    with pytest.raises(StartupError, match=r"Qwen3_5ForCond.* its linear_attention layers need"):
-        LLM(tmp_path, **SMALL)

@@ -14,6 +14,7 @@ import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
+from support.hybrids import DELTA_RULE, with_long_memory
 from support.models import NEAR_TIE, TINY_VOCAB, save_byte_tokenizer
 
 _WORDS = [
@@ -45,6 +46,7 @@ _QWEN3_VIT = _QWEN_VIT | {"num_position_embeddings": 16}
 _QWEN_IDS = {"vision_start_token_id": START, "vision_end_token_id": END, "video_token_id": VIDEO}
 _GEMMA_IDS = {"boi_token_id": START, "eoi_token_id": END}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_HYBRID = DELTA_RULE | {"layer_types": ["linear_attention", "full_attention"]}
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,8 @@ RECIPES = {
     ),
     "qwen3_vl": _qwen("qwen3_vl", _QWEN3, _DEEP),
     "qwen3_vl_moe": _qwen("qwen3_vl_moe", _QWEN3, _DEEP, **_EXPERTS),
-    "qwen3_5": _qwen("qwen3_5", _QWEN3, _QWEN3_VIT, (2, 1, 1), layer_types=["full_attention"] * 2),
+    "qwen3_5": _qwen("qwen3_5", _QWEN3, _QWEN3_VIT, (2, 1, 1), **_HYBRID),
+    "qwen3_5_moe": _qwen("qwen3_5_moe", _QWEN3, _QWEN3_VIT, (4, 2, 2), **_HYBRID, **_EXPERTS),
 }
 
 
@@ -169,6 +172,8 @@ def save_vision_model(folder, name, **text):
         spread = 0.1 if weight.ndim < 2 else weight[0].numel() ** -0.5
         weight.data += spread * torch.randn_like(weight)
     model.save_pretrained(folder)
+    if DELTA_RULE.keys() <= recipe.text.keys():
+        with_long_memory(folder)
     save_byte_tokenizer(folder)
     tokenizer = transformers.TokenizersBackend.from_pretrained(folder)
     tokenizer.add_tokens(_WORDS, special_tokens=True)

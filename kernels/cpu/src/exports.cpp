@@ -5,6 +5,7 @@
 #include "elementwise.h"
 #include "encoder.h"
 #include "experts.h"
+#include "hybrid.h"
 #include "kernels.h"
 #include "low_rank.h"
 #include "tile.h"
@@ -48,6 +49,11 @@ constexpr Kernel kKernels[] = {
     kernel<GateArgs, gated_activation>("gated_activation"),
     kernel<RotateArgs, rotate_and_store>("rotate_and_store"),
     kernel<AttentionArgs, attention>("attention"),
+    kernel<ConvolveArgs, convolve>("convolve"),
+    kernel<ScanArgs, scan>("scan"),
+    kernel<GatedNormArgs, gated_norm>("gated_norm"),
+    kernel<HeadGatesArgs, without_gates>("without_gates"),
+    kernel<HeadGatesArgs, gate_heads>("gate_heads"),
     kernel<LayerNormArgs, layer_norm>("layer_norm"),
     kernel<GeluArgs, gelu>("gelu"),
     kernel<WithinArgs, attend_within>("attend_within"),
