@@ -29,6 +29,7 @@ from .tables import Row, print_table
 _LONGEST_WORDS = 250
 _SPREAD = 0.9  # of the logarithm of a text's length
 _TEXTS_A_REQUEST = 2000
+_SENT_SINGLY = 1000  # of the texts
 
 
 def mixed_texts(model: str, count: int, median_words: int) -> list[str]:
@@ -78,7 +79,7 @@ async def measure(model: str, dtype: str, texts: list[str], clients: int) -> Non
     whole = [texts[at : at + _TEXTS_A_REQUEST] for at in range(0, len(texts), _TEXTS_A_REQUEST)]
     cases = {
         "All at once": (whole, 1),
-        f"One a call; {clients} clients": ([[t] for t in texts], clients),
+        f"One a call; {clients} clients": ([[t] for t in texts[:_SENT_SINGLY]], clients),
     }
     rows: list[Row] = [("Texts a second", "batonkv", "sentence-transformers", "Ratio", "Differ by")]
     with ProcessPoolExecutor(1, spawn) as peer:
