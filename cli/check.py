@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.files import ModelFiles, read_json
 from ..checkpoint.opening import open_model
+from ..checkpoint.pooling import Pooling
 from ..checkpoint.quantization import QuantizationName
 from ..common.errors import StartupError
 from .flags import ModelFlags
@@ -48,6 +49,8 @@ def _engine_rows(
 ) -> dict[str, str]:
     from ..models.registry import blueprint_of
 
+    if checkpoint.pooling:
+        return _pooling_rows(checkpoint, checkpoint.pooling, ranks)
     blueprint = blueprint_of(checkpoint, quantization=quantization)
     blueprint.check_ranks(ranks)
     reason, dtype = blueprint.why_not_tuned, checkpoint.resolve_dtype("auto")
@@ -61,10 +64,28 @@ def _engine_rows(
     }
 
 
+def _pooling_rows(checkpoint: Checkpoint, pooling: Pooling, ranks: int) -> dict[str, str]:
+    from ..models.pooling.registry import pooling_blueprint
+
+    (blueprint := pooling_blueprint(checkpoint)).check_ranks(ranks)
+    steps = [*pooling.modes, *["dense"] * len(pooling.dense)]
+    steps += [pooling.activation] * pooling.activates
+    return {
+        "Architecture": checkpoint.architecture,
+        "Tier": blueprint.tier + f" ({blueprint.why_not_tuned})" * bool(blueprint.why_not_tuned),
+        "Context": f"{pooling.usual_tokens:,} tokens",
+        "Can": " and ".join(pooling.tasks),
+        "Vector": f"{pooling.width:,} values ({', '.join(steps) or 'logits'})",
+    }
+
+
 def _text_rows(checkpoint: Checkpoint) -> dict[str, str]:
     from ..text.tokenizer import Tokenizer
 
     trusted = checkpoint.options.trust_remote_code
+    if checkpoint.pooling:
+        Tokenizer.load(checkpoint.tokenizer_folder, trust_remote_code=trusted, generates=False)
+        return {}
     formats = Tokenizer.load(checkpoint.tokenizer_folder, trust_remote_code=trusted).formats
     if not formats.template:
         return {"Chat": "no template; completions work, and chats need --chat-template"}

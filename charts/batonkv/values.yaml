@@ -26,6 +26,10 @@ model:
   overrides: {}
   # Take no images, and load no vision tower.
   textOnly: false
+  # For embedders, rerankers and classifiers whose files do not say enough. See docs/embeddings.md.
+  runner: auto
+  convert: auto
+  poolerConfig: {}
   # How long a pod may take to download, load and warm up before it is restarted.
   startupSeconds: 3600
   # For a gated model.

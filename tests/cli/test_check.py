@@ -7,6 +7,7 @@ import pytest
 from batonkv.bench.architectures.tiny import save_tiny_checkpoint
 from batonkv.cli.main import main
 from support.families import edited_copy
+from support.pooling import save_pooling_model
 from support.vision import save_vision_model
 
 
@@ -45,6 +46,22 @@ def test_a_vision_model_says_whether_it_takes_images(check, tmp_path):
     assert check(save_vision_model(tmp_path, "gemma3"))[1]["Images"] == "yes"
     (tmp_path / "preprocessor_config.json").unlink()
     assert check(tmp_path)[1]["Images"] == "no; only its text is served"
+
+
+def test_an_embedder_is_described_and_cannot_be_split(check, tmp_path):
+    save_pooling_model(tmp_path)
+    assert check(tmp_path) == (
+        0,
+        {
+            "Served": "yes",
+            "Architecture": "BertModel",
+            "Tier": "tuned",
+            "Context": "130 tokens",
+            "Can": "embed",
+            "Vector": "48 values (mean, normalize)",
+        },
+    )
+    assert "one device" in check(tmp_path, "-tp", "2")[1]["Because"]
 
 
 def test_a_general_model_says_why_it_is_not_tuned(check, tmp_path):

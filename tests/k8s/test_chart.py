@@ -172,6 +172,14 @@ def test_routers_and_nodes_open_the_model_alike():
         assert flags_of(pod_of(objects, component)).items() >= expected.items()
 
 
+def test_how_a_model_pools_reaches_every_process():
+    pooling = {"runner": "pooling", "convert": "embed"}
+    objects = render({"model": {"name": "a/b", "poolerConfig": {"truncate": True}} | pooling})
+    for component in ("router", "prefill", "decode"):
+        flags = flags_of(pod_of(objects, component))
+        assert flags.items() >= (pooling | {"pooler_config": {"truncate": True}}).items()
+
+
 def test_routers_get_the_limits_on_images():
     media = {"allowedDomains": ["a.example", "::1"], "maxImages": 4, "maxPixels": 20_000_000}
     flags = flags_of(pod_of(render(BASIC | {"media": media}), "router"))

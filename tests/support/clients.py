@@ -25,7 +25,7 @@ LIBRARIES = {
 ADDITIONS = {  # each with what it needs that this project lacks
     "sentence-transformers": [
         "sentence-transformers==6.3.0",
-        *("scikit-learn", "scipy", "joblib", "threadpoolctl", "narwhals"),
+        *("scikit-learn", "scipy", "joblib", "cloudpickle", "threadpoolctl", "narwhals"),
     ],
 }
 

@@ -63,6 +63,14 @@ topologySpreadConstraints:
 {{- if $values.model.textOnly }}
 - --language-model-only
 {{- end }}
+{{- range $flag := list "runner" "convert" }}
+{{- if ne (get $values.model $flag | default "auto") "auto" }}
+- --{{ $flag }}={{ get $values.model $flag }}
+{{- end }}
+{{- end }}
+{{- with $values.model.poolerConfig }}
+- {{ include "batonkv.literal" (print "--pooler-config=" (toJson .)) }}
+{{- end }}
 {{- with $values.model.overrides }}
 - {{ include "batonkv.literal" (print "--hf-overrides=" (toJson .)) }}
 {{- end }}
