@@ -24,6 +24,7 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.general import transformers_config
 from ..checkpoint.hybrid import HYBRID_CONFIGS
+from ..checkpoint.lineages import LINEAGE_CONFIGS
 from ..checkpoint.opening import open_model
 from ..checkpoint.quantization import QuantizationName, resolve_rounding
 from ..common.errors import StartupError
@@ -132,6 +133,10 @@ def model_sizes(checkpoint: Checkpoint) -> ModelSizes:
             return ModelSizes.of(configure(transformers_config(checkpoint.raw_config)))
         except ValueError as reason:
             raise StartupError(f"{checkpoint.architecture} cannot be served: {reason}") from None
+    lineage = LINEAGE_CONFIGS.get(checkpoint.architecture)
+    if lineage and not checkpoint.config.why_not_tuned:
+        with suppress(ValueError):
+            return ModelSizes.of(lineage(transformers_config(checkpoint.raw_config)))
     if not find_spec("torch"):
         raise StartupError(
             f"sizing {checkpoint.architecture} needs torch, which the nodes' image has and the "

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..checkpoint.config import ExpertsConfig, ModelConfig, ModelShape
 from ..checkpoint.hybrid import HybridConfig
+from ..checkpoint.layer_caches import Attended
 from ..checkpoint.mixture import MixtureConfig
 from .backend import FP8, UNSCALED, Activation, Backend, Experts, KvScales, SamplingBatch
 from .forms import Form
@@ -75,10 +76,19 @@ def check_kernels(
 
     usual = _TOLERANCE[dtype]
     agree((each.run() for each in both), usual)
-    agree((each.paged(block_size) for each in both), _EIGHT_BIT_TOLERANCE if uses.fp8_kv else usual)
+    for sizes in _kv_heads(uses.shape):
+        tolerance = _EIGHT_BIT_TOLERANCE if uses.fp8_kv else usual
+        agree([each.paged(block_size, *sizes) for each in both], tolerance)
     for form in uses.forms:
         tolerance = usual if dtype == torch.float32 else _EIGHT_BIT_TOLERANCE
         agree((each.quantized(form) for each in both), tolerance)
+
+
+def _kv_heads(shape: ModelShape) -> list[tuple[int, int]]:
+    """Their number and size, for each size that a layer has."""
+    layers = (layer for layer in shape.layer_caches() if isinstance(layer, Attended))
+    counts = {layer.dim: math.gcd(layer.heads, shape.num_key_value_heads) for layer in layers}
+    return [(count, dim) for dim, count in counts.items()]
 
 
 def compare(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
@@ -174,11 +184,9 @@ class _Trials:
             mixed = ops.mix_experts(self._activations(rows, hidden), scores, experts)
             yield f"mix_experts on {form}" if form else "mix_experts", mixed
 
-    def paged(self, block_size: int) -> Results:
+    def paged(self, block_size: int, kv_heads: int, dim: int) -> Results:
         """Prompts; then their last tokens anew, beside a chunk and alone; then on copied blocks."""
-        ops, config = self._ops, self._config
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        dim, scale = config.head_dim, config.head_dim**-0.5
+        ops, heads, scale = self._ops, self._config.num_attention_heads, dim**-0.5
         angles = self._floats(max(_CONTEXTS), (self._uses.rotary_dim or dim) // 2)
         cos_sin = torch.cat([angles.cos(), angles.sin()], dim=-1)
         steps = {"prefill": _CONTEXTS, "a mixed batch": (7, 1, 1), "decode": (1, 1, 1)}

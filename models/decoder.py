@@ -12,7 +12,7 @@ from ..kernels.backend import Batch
 from ..layers.linear import ALL, Part, Pass, Project, Projection
 from ..layers.loader import Loader, Target
 from ..layers.norms import RmsNorm
-from ..layers.rotary import rotary_table
+from ..layers.rotary import rotary_table, with_still_pairs
 from ..layers.weights import Weights
 from .model import Model
 
@@ -38,10 +38,16 @@ class Decoder(Model):
     @abstractmethod
     def block(self, loader: Loader, index: int) -> Block: ...
 
+    def unused_tensors(self) -> str | None:
+        """A pattern for those that its checkpoints may have, and that it leaves out."""
+        return None
+
     def __init__(self, config: ModelConfig, weights: Weights, target: Target) -> None:
         super().__init__(config, target)
         self.config, self._max_model_len = config, target.max_model_len
-        self._tables: dict[Rope | None, Tensor] = {}
+        self._tables: dict[tuple[Rope | None, int, int | None], Tensor] = {}
+        if unused := self.unused_tensors():
+            weights.skip(unused)
         loader, vocab = Loader(weights, target), config.vocab_size
         rows = partial(Part, outputs=vocab, inputs=config.hidden_size, rows=self.shard.span(vocab))
         table = rows(self.embedding_name, columns=ALL)
@@ -57,20 +63,29 @@ class Decoder(Model):
         self.weights_digest, self.weight_bytes = weights.finish(), loader.loaded_bytes
         self.can_capture &= loader.packer.only_kernels
 
-    def cos_sin(self, rope: Rope | None) -> Tensor:
-        """One table for all the layers that rotate alike."""
-        if rope not in self._tables:
-            table = rotary_table(rope, self.config.head_dim, self._max_model_len)
-            self._tables[rope] = table.to(self.backend.device)
-        return self._tables[rope]
+    def cos_sin(
+        self, rope: Rope | None, dim: int | None = None, turned_pairs: int | None = None
+    ) -> Tensor:
+        """One table for all the layers that rotate alike. It spans `dim` of a head, or all."""
+        dim = dim or self.config.head_dim
+        if (key := (rope, dim, turned_pairs)) not in self._tables:
+            table = rotary_table(rope, dim, self._max_model_len)
+            table = table if turned_pairs is None else with_still_pairs(table, turned_pairs)
+            self._tables[key] = table.to(self.backend.device)
+        return self._tables[key]
 
-    def forward(self, batch: Batch, pool: Tensor, project: Project | None = None) -> Tensor:
-        step, c = Pass(self.backend, batch, project or self.project), self.config
+    def embed(self, step: Pass) -> Tensor:
+        batch, c = step.batch, self.config
         look_up = partial(self.backend.embed, self._embedding.matrix)
         embedded = self.shard.embed(look_up, batch.token_ids, c.vocab_size)
-        residual, update = scaled(embedded, c.embedding_multiplier, step), None
+        rows = scaled(embedded, c.embedding_multiplier, step)
         if batch.images and batch.images.features is not None:
-            residual[batch.images.rows] = batch.images.features[:, 0].to(residual.dtype)
+            rows[batch.images.rows] = batch.images.features[:, 0].to(rows.dtype)
+        return rows
+
+    def forward(self, batch: Batch, pool: Tensor, project: Project | None = None) -> Tensor:
+        step = Pass(self.backend, batch, project or self.project)
+        residual, update = self.embed(step), None
         for block, (kv, own) in zip(self._blocks, self.layer_views(pool, batch), strict=True):
             update = block(residual, update, kv, step._replace(batch=own))
         return self._norm(residual, step, add=update)

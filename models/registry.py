@@ -20,7 +20,11 @@ from ..layers.loader import Target
 from ..layers.weights import RandomWeights, StoredWeights
 from .decoder import Decoder
 from .gemma3 import Gemma3
+from .gemma4 import Gemma4
+from .glm4_moe import Glm4Moe
+from .gpt_oss import GptOss
 from .llama import Llama
+from .minimax_m2 import MiniMaxM2
 from .model import Blueprint, Model
 from .nemotron_h import NemotronH
 from .qwen3_5 import Qwen35
@@ -31,6 +35,11 @@ TUNED: dict[str, type[Decoder]] = {
     "Gemma3ForCausalLM": Gemma3,
     "Gemma3ForConditionalGeneration": Gemma3,
     "SmolLM3ForCausalLM": SmolLm3,
+    "Gemma4ForCausalLM": Gemma4,
+    "Gemma4ForConditionalGeneration": Gemma4,
+    "Glm4MoeForCausalLM": Glm4Moe,
+    "GptOssForCausalLM": GptOss,
+    "MiniMaxM2ForCausalLM": MiniMaxM2,
     **dict.fromkeys(QWEN_HYBRIDS, Qwen35),
     "NemotronHForCausalLM": NemotronH,
 }

@@ -71,7 +71,7 @@ def test_logits_match_through_a_hand_off_and_after_a_prefix_hit(saved, model_typ
         assert decode.prompt_tokens("local") == 32
         return handed_off, branched
 
-    engines = [small_engine(folder), small_engine(folder)]
+    engines = [small_engine(folder, options=ConfigOptions("transformers")) for _ in range(2)]
     assert engines[0].tier == "general" and not engines[0].fell_back
     for prompt, tokens in zip([PROMPT, branch], with_nodes(engines, scenario), strict=True):
         assert_same_logits(folder, prompt, tokens, eager_logprobs)

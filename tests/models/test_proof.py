@@ -156,7 +156,7 @@ def test_what_the_cache_cannot_hold_is_refused_from_the_config_alone(tmp_path, m
     save_tiny_checkpoint(model_type, tmp_path)
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(StartupError, match=cause):
-        blueprint_of(Checkpoint.open(tmp_path))
+        blueprint_of(Checkpoint.open(tmp_path, FORCED))
 
 
 def test_a_fault_in_what_was_swapped_in_fails_the_second_proof(tiny_model, monkeypatch):

@@ -1,0 +1,29 @@
+"""gpt-oss's config."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from .config import ModelConfig, llama_part
+from .families import layer_windows
+from .mixture import MixtureConfig
+
+
+class GptOssConfig(ModelConfig, frozen=True):
+    sinks: bool = True
+
+
+def gpt_oss_config(config: Any) -> GptOssConfig:
+    if min(clamp := (config.swiglu_limit, config.swiglu_alpha)) <= 0:
+        raise ValueError("swiglu_limit and swiglu_alpha must be positive")
+    experts = MixtureConfig(
+        count=config.num_local_experts,
+        per_token=config.num_experts_per_tok,
+        intermediate_size=config.intermediate_size,
+        renormalize=True,
+        layers=tuple(range(config.num_hidden_layers)),
+        clamp=clamp,
+        biased=True,
+    )
+    keys = config.to_dict() | {"hidden_act": "silu"}  # its class reads no other
+    return replace(llama_part(keys, GptOssConfig), experts=experts, windows=layer_windows(keys))
