@@ -49,7 +49,8 @@ def _save_word_pieces(folder):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.WordPiece()
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
     tokenizer.add_special_tokens(specials)
-    transformers.TokenizersBackend(tokenizer_object=tokenizer).save_pretrained(folder)
+    named = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+    transformers.TokenizersBackend(tokenizer_object=tokenizer, **named).save_pretrained(folder)
 
 
 def save_modules(folder, *modules, **files):
