@@ -9,7 +9,7 @@ from ..backend import Batch
 from ..hybrid import HybridKernels, RecurrentLayer
 
 _CHANNELS_PER_PROGRAM = 512
-_VALUES_PER_PROGRAM = 32
+_VALUES_PER_PROGRAM = 16
 _CHUNK = 16
 # A batch's tensors lie at any address, which must not cause a new compilation.
 _BATCH = ["starts", "reads", "writes"]
@@ -49,6 +49,7 @@ class TritonHybridKernels(HybridKernels):
                 TILE=_VALUES_PER_PROGRAM,
                 CHUNK=chunk,
                 PRECISION="tf32x3" if mixed.dtype == torch.float32 else "tf32",
+                num_warps=4 if chunk == 1 else 8,  # or a chunk does not fit in the registers
                 num_stages=1,
             )
         return out
@@ -252,6 +253,8 @@ def _chunk(
     faded = tl.sum(tl.where(earlier <= later, tl.trans(fading), 0.0), 1, keep_dims=True)
     in_all = tl.sum(fading)
     between = tl.exp(tl.where(earlier <= later, faded - tl.trans(faded), float("-inf")))
+    scores = between * tl.dot(query, tl.trans(key), input_precision=PRECISION)
+    result = tl.exp(faded) * tl.dot(query, state, input_precision=PRECISION)
     if DELTA_RULE:
         value -= tl.exp(faded) * tl.dot(key, state, input_precision=PRECISION)
     updates = strength * value
@@ -261,8 +264,6 @@ def _chunk(
         for token in range(CHUNK - 1):
             known = tl.sum(tl.where(later == token, updates, 0.0), 0, keep_dims=True)
             updates -= known * tl.sum(tl.where(earlier == token, overlaps, 0.0), 1, keep_dims=True)
-    scores = between * tl.dot(query, tl.trans(key), input_precision=PRECISION)
-    result = tl.exp(faded) * tl.dot(query, state, input_precision=PRECISION)
     result += tl.dot(scores, updates, input_precision=PRECISION)
     added = tl.dot(tl.trans(key), updates * tl.exp(in_all - faded), input_precision=PRECISION)
     return state * tl.exp(in_all) + added, result
