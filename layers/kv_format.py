@@ -14,6 +14,8 @@ from .weights import StoredTensors
 
 # As compressed-tensors, ModelOpt and AutoFP8 spell them.
 _SCALE = re.compile(r"\.(k|v|kv)_(?:scale|proj\.output_scale)$")
+# Their layers are numbered from 0 too, and keep nothing in the pool.
+_OTHER_STACKS = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|mtp)\.")
 _SMALLEST, _LARGEST = 1e-20, 1e20
 
 
@@ -39,7 +41,7 @@ class KvFormat:
 def stored_kv_scales(folder: Path) -> dict[int | None, KvScales]:
     scales: dict[int | None, KvScales] = {}
     for name in (tensors := StoredTensors(folder)):
-        if match := _SCALE.search(name):
+        if (match := _SCALE.search(name)) and not _OTHER_STACKS.search(name):
             scale, (key, value) = (
                 _scale(folder, name, tensors[name]),
                 scales.get(_layer_of(name), UNSCALED),

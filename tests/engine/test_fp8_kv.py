@@ -98,6 +98,16 @@ def test_every_spelling_of_a_scale_is_read(tiny_model, tmp_path, tensors, expect
     assert stored_kv_scales(with_tensors(tiny_model, tmp_path, named)) == {1: expected}
 
 
+def test_a_towers_scales_are_not_taken_for_the_text_models(tmp_path):
+    scales = {
+        "language_model.model.layers.0.self_attn.k_scale": torch.tensor(0.5),
+        "vision_tower.vision_model.encoder.layers.0.self_attn.k_scale": torch.tensor(3.0),
+        "mtp.layers.0.self_attn.v_scale": torch.tensor(0.0),
+    }
+    save_file(scales, tmp_path / "model.safetensors")
+    assert stored_kv_scales(tmp_path) == {0: (0.5, 1)}
+
+
 @pytest.mark.parametrize("value", [0.0, -1.0, float("nan"), float("inf"), [], [[1.0, 2.0]]])
 def test_a_bad_scale_is_named(tiny_model, tmp_path, value):
     model = with_tensors(tiny_model, tmp_path, {"1.self_attn.v_scale": value})
