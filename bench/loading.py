@@ -24,6 +24,7 @@ from ..models.registry import blueprint_of
 from .tables import print_table
 
 _HIDDEN, _INNER, _KV, _VOCAB = 2048, 5632, 512, 4096  # so that no one matrix is much of the whole
+_EXPERT_INNER = 768
 _MIB = 2**20
 
 
@@ -74,16 +75,22 @@ _FORMATS: dict[str, tuple[Callable[[int, int], dict[str, Tensor]], dict[str, Any
 }
 
 
-def _save(folder: Path, method: str, layers: int) -> int:
-    """A Llama of random weights in one file, and its size."""
+def _save(folder: Path, method: str, layers: int, experts: int) -> int:
+    """A Llama or a Mixtral of random weights in one file, and its size."""
     write, settings = _FORMATS[method]
     shapes = {f"self_attn.{name}_proj": (_HIDDEN, _HIDDEN) for name in "qo"}
     shapes |= {f"self_attn.{name}_proj": (_KV, _HIDDEN) for name in "kv"}
-    shapes |= {f"mlp.{name}_proj": (_INNER, _HIDDEN) for name in ("gate", "up")}
-    shapes["mlp.down_proj"] = _HIDDEN, _INNER
+    inner, mlps = _INNER, [["mlp.gate_proj", "mlp.down_proj", "mlp.up_proj"]]
+    if experts:
+        inner = _EXPERT_INNER
+        mlps = [[f"block_sparse_moe.experts.{i}.w{n}" for n in "123"] for i in range(experts)]
+    for gate, down, up in mlps:
+        shapes |= {gate: (inner, _HIDDEN), down: (_HIDDEN, inner), up: (inner, _HIDDEN)}
     layer = {f"{m}.{name}": t for m, shape in shapes.items() for name, t in write(*shape).items()}
     ones, table = torch.ones(_HIDDEN).bfloat16(), torch.randn(_VOCAB, _HIDDEN).bfloat16() / 50
     layer |= {f"{norm}_layernorm.weight": ones for norm in ("input", "post_attention")}
+    if experts:
+        layer["block_sparse_moe.gate.weight"] = table[:experts]
     tensors = {f"model.layers.{i}.{name}": t for i in range(layers) for name, t in layer.items()}
     tensors |= {"model.embed_tokens.weight": table, "lm_head.weight": table}
     tensors["model.norm.weight"] = ones
@@ -93,7 +100,7 @@ def _save(folder: Path, method: str, layers: int) -> int:
         "model_type": "llama",
         "rms_norm_eps": 1e-5,
         "hidden_size": _HIDDEN,
-        "intermediate_size": _INNER,
+        "intermediate_size": inner,
         "vocab_size": _VOCAB,
         "num_attention_heads": 16,
         "num_key_value_heads": 4,
@@ -101,6 +108,9 @@ def _save(folder: Path, method: str, layers: int) -> int:
         "num_hidden_layers": layers,
         "quantization_config": settings | {"quant_method": method},
     }
+    if experts:
+        config |= {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}
+        config |= {"num_local_experts": experts, "num_experts_per_tok": min(experts, 2)}
     (folder / "config.json").write_text(json.dumps(config))
     return (folder / "model.safetensors").stat().st_size
 
@@ -127,6 +137,7 @@ def _growth(folder: Path, small: Path, options: ConfigOptions) -> tuple[int, int
 def main(
     methods: Annotated[list[str] | None, typer.Argument(help=", ".join(_FORMATS))] = None,
     layers: Annotated[int, typer.Option(min=1, help="Of 44 million weights each.")] = 16,
+    experts: Annotated[int, typer.Option(min=0, help="In place of each layer's MLP.")] = 0,
     general: Annotated[bool, typer.Option(help="On the general tier.")] = False,
 ) -> None:
     if unknown := set(methods or ()) - _FORMATS.keys():
@@ -134,14 +145,14 @@ def main(
     options, rows = ConfigOptions("transformers" if general else "auto"), []
     for method in methods or _FORMATS:
         with tempfile.TemporaryDirectory() as whole, tempfile.TemporaryDirectory() as small:
-            size, _ = _save(Path(whole), method, layers), _save(Path(small), method, 1)
+            size = _save(Path(whole), method, layers, experts)
+            _save(Path(small), method, 1, min(experts, 2))
             with multiprocessing.get_context("spawn").Pool(1) as process:
                 held, peak = process.apply(_growth, (Path(whole), Path(small), options))
         ratios = f"{held / size:.2f} times once loaded, {peak / size:.2f} at the peak"
         rows.append((f"{method}, {size / _MIB:,.0f} MiB", ratios))
-    print_table(
-        [*rows, ("The largest matrix in 16 bits", f"{4 * _HIDDEN * _INNER / _MIB:.0f} MiB")]
-    )
+    largest = 2 * _HIDDEN * (_VOCAB if experts else 2 * _INNER)
+    print_table([*rows, ("The largest matrix in 16 bits", f"{largest / _MIB:.0f} MiB")])
 
 
 if __name__ == "__main__":

@@ -129,9 +129,10 @@ def stored_tensors(folder: Path, without: Collection[str] = ()) -> dict[str, Ten
     """All of them, mapped rather than read, and named as the files spell them."""
     tensors: dict[str, Tensor] = {}
     for file in _open_files(folder):
-        for name, tensor in file.read_all().items():
-            if name in without:
-                continue
+        # If only a few are wanted, each can have a mapping whose pages leave when it does.
+        wanted = (name for name in (*file.names, *file.aliases) if name not in without)
+        found = {name: file.read(name) for name in wanted} if without else file.read_all()
+        for name, tensor in found.items():
             if name.endswith(("weight", "_proj")):  # masks and tables are often whole numbers
                 _refuse_quantised(file, name, tensor)
             tensors[name] = tensor

@@ -52,13 +52,14 @@ class Decoder(Model):
         rows = partial(Part, outputs=vocab, inputs=config.hidden_size, rows=self.shard.span(vocab))
         table = rows(self.embedding_name, columns=ALL)
         self._embedding = loader.fixed_projection(table, use="vocabulary")
-        self._blocks = [self.block(loader, index) for index in range(config.num_hidden_layers)]
-        self._norm = RmsNorm(loader, config, self.norm_name)
-        self._norm.weight /= config.logits_scaling
         head = rows(self.head_name, columns=ALL)
         self._head = Projection((head,), self._embedding.matrix)
         if weights.has("lm_head.weight") or not config.tie_word_embeddings:
             self._head = loader.fixed_projection(head, use="vocabulary")
+        # After the largest matrices, whose packing would otherwise add to the peak of memory.
+        self._blocks = [self.block(loader, index) for index in range(config.num_hidden_layers)]
+        self._norm = RmsNorm(loader, config, self.norm_name)
+        self._norm.weight /= config.logits_scaling
         self.projections = [*loader.adaptable, self._head]
         self.weights_digest, self.weight_bytes = weights.finish(), loader.loaded_bytes
         self.can_capture &= loader.packer.only_kernels

@@ -26,6 +26,7 @@ _MOVING_ROWS = {  # unless they are applied to the last axis
     )
 }
 _ROWS = 2**32  # a row's id is its matrix's key times this, plus its place there
+_WIDENED_AT_ONCE = 2**19  # values, since `dequantize` makes three float32 copies of them
 _keys = count()
 
 
@@ -67,8 +68,13 @@ class StandIn(Tensor):
         return StandIn(self.ids, sources, self, device=device), sum(m.nbytes for m in own.values())
 
     def widened(self) -> Tensor:
-        values = [piece.dequantize().to(self.device, self.dtype) for piece in self.pieces()]
-        return (torch.cat(values) if len(values) > 1 else values[0]).view(self.shape)
+        pieces, width = self.pieces(), self.shape[-1]
+        values = torch.empty(self.ids.numel(), width, dtype=self.dtype, device=self.device)
+        step = max(_WIDENED_AT_ONCE // width, 1)
+        for piece, own in zip(pieces, values.split([p.shape[0] for p in pieces]), strict=True):
+            for rows in (slice(first, first + step) for first in range(0, len(own), step)):
+                own[rows] = piece.rows(rows).dequantize()
+        return values.view(self.shape)
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
