@@ -158,7 +158,7 @@ class NodeCore:
             leaving=self.leaving,
             role=self.duty.assigned,
             settling=self.duty.settling,
-            adapters=self.scheduler.adapters.report(),
+            held_adapters=self.scheduler.adapters.report(),
         )
 
     def _can_adapt(self, order: Request | Prefill) -> bool:

@@ -102,4 +102,4 @@ class Load(Struct, frozen=True, kw_only=True):
     leaving: bool = False
     role: Role | None = None  # one that a router has given it, in place of `NodeInfo.role`
     settling: bool = False  # it has changed role so lately that no node should yet
-    adapters: HeldAdapters | None = None
+    held_adapters: HeldAdapters | None = None

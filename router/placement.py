@@ -186,7 +186,8 @@ def queue_s(node: NodeView) -> float:
 
 
 def _adapter_s(query: PlacementQuery, node: NodeView) -> float:
-    if not (query.adapter and (held := node.load.adapters)) or query.adapter in held.digests:
+    held = node.load.held_adapters
+    if not (query.adapter and held) or query.adapter in held.digests:
         return 0.0
     # The one that it evicts will be loaded again. A slot comes free within about one generation.
     wait_s = query.output_tokens * node.load.rates.decode_step_s if held.spare_slots <= 0 else 0.0

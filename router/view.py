@@ -69,9 +69,10 @@ class NodeView:
                 del self.promised[key]
 
     def _count(self, claim: Claim) -> None:
-        if claim.adapter and (held := self.load.adapters) and claim.adapter not in held.digests:
+        held = self.load.held_adapters
+        if claim.adapter and held and claim.adapter not in held.digests:
             digests, spare = (*held.digests, claim.adapter), held.spare_slots - 1
-            self.load = replace(self.load, adapters=HeldAdapters(digests, spare, held.load_s))
+            self.load = replace(self.load, held_adapters=HeldAdapters(digests, spare, held.load_s))
         self.load = replace(
             self.load,
             sequences=self.load.sequences + claim.sequences,

@@ -9,7 +9,7 @@ from batonkv.scheduling.settings import SchedulerSettings
 
 def node(name, role="decode", held="", spare_slots=4, **load):
     adapters = HeldAdapters(tuple(held), spare_slots, load_s=0.2)
-    load = Load(rates=Rates(2000, 40_000, 0.01), adapters=adapters, **load)
+    load = Load(rates=Rates(2000, 40_000, 0.01), held_adapters=adapters, **load)
     return view_of(name, role, SchedulerSettings(10_000, 16, 8192, 256, 512), load)
 
 
