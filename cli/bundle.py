@@ -7,6 +7,7 @@ from pathlib import Path
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.files import ModelFiles
 from ..checkpoint.small_files import small_files
+from ..checkpoint.weight_sample import sample_weights
 from ..common.errors import StartupError
 from ..protocol.bundle import Bundle
 from ..protocol.cluster import ModelCard
@@ -22,7 +23,14 @@ _TEMPLATE, _GENERATION = "chat_template.jinja", "generation_config.json"
 _PLACES = "revision", "download_dir", "tokenizer", "tokenizer_revision", "chat_template"
 
 
-def card_of(model: str, source: ModelFlags, process: ProcessFlags, digest: str = "") -> ModelCard:
+def card_of(
+    model: str,
+    source: ModelFlags,
+    process: ProcessFlags,
+    digest: str = "",
+    weights: Path | None = None,
+) -> ModelCard:
+    """`digest` and `weights` are a node's. With a name of its own, it is nobody's copy."""
     folder = os.path.expanduser(model)
     on_hub = f"{model}@{source.revision}" if source.revision else model
     return ModelCard(
@@ -30,6 +38,7 @@ def card_of(model: str, source: ModelFlags, process: ProcessFlags, digest: str =
         is_named=bool(process.served_model_name),
         source=os.path.realpath(folder) if os.path.isdir(folder) else on_hub,
         digest=digest,
+        weights=sample_weights(weights) if weights and not process.served_model_name else "",
     )
 
 
@@ -45,8 +54,9 @@ class Packer:
     def of_node(cls, source: ModelFlags, process: ProcessFlags, router_flags: str) -> "Packer":
         words = split(router_flags, "--router-flags")
         groups = ProcessFlags(), RouterFlags()
-        template = with_flags(groups, words, "--router-flags")[1].chat_template if words else None
-        if template is not None:
+        router = with_flags(groups, words, "--router-flags")[1] if words else groups[1]
+        _refuse_other_hosts(router, groups[1])
+        if (template := router.chat_template) is not None:
             from ..text.tokenizer import read_template
 
             template = read_template(template)
@@ -77,6 +87,7 @@ def unpacked(
     """A bundle as a MODEL with its flags. Where the node set none, the router's own hold."""
     inherited = without((ModelFlags(), process, router), {*OF_ONE_MODEL, "max_model_len"})
     source, process, router = without(with_flags(inherited, flags, "its flags"), _PLACES)
+    _refuse_other_hosts(router, inherited[2])
     if source.trust_remote_code and not router.trust_node_code:
         raise StartupError(
             "its node has --trust-remote-code, so the router needs --trust-node-code"
@@ -89,3 +100,8 @@ def unpacked(
         router = replace(router, chat_template=str(folder / _TEMPLATE))
     process = replace(process, served_model_name=list(card.names))
     return str(folder / _MODEL), (source, process, router)
+
+
+def _refuse_other_hosts(taught: RouterFlags, own: RouterFlags) -> None:
+    if taught.allowed_media_domains != own.allowed_media_domains:
+        raise StartupError("--router-flags: only a router may set its --allowed-media-domains")

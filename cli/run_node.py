@@ -57,7 +57,8 @@ def run_node(
         checkpoint = await asyncio.to_thread(ranks.open)
         pack = partial(packer.pack, checkpoint)
         digest = await asyncio.to_thread(lambda: pack().digest())
-        settings = replace(settings, card=card_of(model, source, process, digest), pack=pack)
+        card = await asyncio.to_thread(card_of, model, source, process, digest, checkpoint.folder)
+        settings = replace(settings, card=card, pack=pack)
         if checkpoint.pooling:
             return await asyncio.to_thread(ranks.load_pooling, checkpoint)
         return await ranks.lead(checkpoint, ports.kv_port)

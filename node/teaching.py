@@ -3,18 +3,15 @@
 import asyncio
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from ..protocol.bundle import Bundle
-from ..protocol.connection import Connection, Refusal, proof_of
+from ..protocol.connection import Connection, Refusal
 
 
 async def teach(connection: Connection, pack: Callable[[], Bundle] | None, secret: str) -> None:
     def signed() -> Bundle:
         if not pack:
             raise OSError("it has none")
-        bundle = pack()
-        return replace(bundle, proof=proof_of(secret, bundle.digest()))
+        return pack().signed(secret)
 
     try:
         if not connection.send_if_it_fits(await asyncio.to_thread(signed)):

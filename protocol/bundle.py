@@ -1,9 +1,11 @@
 """How a router that was never told of a model learns it from a node."""
 
+import hmac
 from hashlib import sha256
 
 import msgspec
 
+from .connection import proof_of
 from .messages import Message
 
 
@@ -21,3 +23,10 @@ class Bundle(Message, frozen=True, tag="Bundle"):
     def digest(self) -> str:
         digests = {name: sha256(content).digest() for name, content in self.files.items()}
         return sha256(msgspec.json.encode([self.flags, digests], order="sorted")).hexdigest()
+
+    def signed(self, secret: str) -> "Bundle":
+        # Under a key of its own: in a handshake, a router signs whatever boot id it was told.
+        return msgspec.structs.replace(self, proof=proof_of(f"bundle:{secret}", self.digest()))
+
+    def is_signed(self, secret: str) -> bool:
+        return hmac.compare_digest(self.proof.encode(), self.signed(secret).proof.encode())

@@ -46,6 +46,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     is_named: bool = False  # by `--served-model-name`; otherwise its name is its MODEL
     source: str  # its MODEL, as a whole path if that is a folder
     digest: str = ""  # of the bundle that a node can send
+    weights: str = ""  # a sample of its files, by which a copy is known at any path
 
     @property
     def name(self) -> str:

@@ -8,11 +8,12 @@ from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ..checkpoint.fingerprint import tokenizer_digest
 from ..common.errors import ProtocolError, StartupError
 from ..common.tls import Tls
 from ..protocol.bundle import Bundle, WantBundle
 from ..protocol.cluster import ModelCard
-from ..protocol.connection import SECRET_VARIABLE, Connection, Refusal, is_proof
+from ..protocol.connection import SECRET_VARIABLE, Connection, Refusal
 from ..protocol.messages import Address
 from .served import ServedModel
 
@@ -31,7 +32,7 @@ class Learner:
         self._failures: dict[str, tuple[float, str]] = {}  # when and why, by digest
 
     async def learn(
-        self, address: Address, card: ModelCard
+        self, address: Address, card: ModelCard, tokenizer: str
     ) -> tuple[ServedModel, TemporaryDirectory[str]]:
         """Every failure is an `OSError`. The files last as long as the folder is kept."""
         now = time.monotonic()
@@ -41,7 +42,7 @@ class Learner:
         if card.digest not in self._failures:
             bundle = await self._fetch(address)
             try:
-                return await asyncio.to_thread(self._open, card, bundle)
+                return await asyncio.to_thread(self._open, card, bundle, tokenizer)
             except Exception as error:  # one model's files must not end the others' router
                 if not isinstance(error, StartupError | OSError):
                     log.exception("opening %r failed", card.name)
@@ -58,8 +59,10 @@ class Learner:
             raise ProtocolError(answer.reason)
         return answer
 
-    def _open(self, card: ModelCard, bundle: Bundle) -> tuple[ServedModel, TemporaryDirectory[str]]:
-        if not is_proof(bundle.proof, self._secret, bundle.digest()):
+    def _open(
+        self, card: ModelCard, bundle: Bundle, tokenizer: str
+    ) -> tuple[ServedModel, TemporaryDirectory[str]]:
+        if not bundle.is_signed(self._secret):
             raise StartupError(f"its files are not signed with {SECRET_VARIABLE}")
         folder = TemporaryDirectory(prefix="batonkv-model-")
         root = Path(folder.name).resolve()
@@ -69,7 +72,10 @@ class Learner:
                     raise StartupError(f"its file {name!r} is outside its folder")
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
-            return self._open_bundle(card, bundle.flags, root), folder
+            model = self._open_bundle(card, bundle.flags, root)
+            if tokenizer_digest(model.checkpoint.tokenizer_folder) != tokenizer:
+                raise StartupError("its tokenizer's files have changed since its node started")
+            return model, folder
         except Exception:
             folder.cleanup()
             raise

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field, replace
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, cast
 
+import msgspec
+
+from ..checkpoint.weight_sample import sample_weights
 from ..cluster.discovery import Discovery
 from ..common.errors import ProtocolError, StartupError
 from ..protocol.cluster import ModelCard, NodeInfo
@@ -66,6 +69,7 @@ class LiveCatalog(Catalog):
         self.finder = NodeFinder(self._settings.secret, self._find_home)
         self._learner = Learner(self._settings.secret, self._settings.tls, open_bundle)
         self._learning: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._lookalikes: set[str] = set()  # names that have been warned of
         self._started = self._leaving = False
         for entry in self._given:
             self._add_store(entry)
@@ -112,10 +116,13 @@ class LiveCatalog(Catalog):
         if info.tls != (self._settings.tls is not None):
             side = "node" if info.tls else "router"
             raise ProtocolError(f"only the {side} has --cluster-tls-dir")
+        if info.card.weights and not self._owner(info.card):
+            await self._sample_given()
+        self._warn_of_lookalike(info.card, info)
         if self._must_learn(info):
             async with self._learning[info.card.name]:
                 if self._must_learn(info):
-                    await self._learn(address, info.card)
+                    await self._learn(address, info.card, info.fingerprint.tokenizer)
         if not (entry := self._owner(info.card)):
             raise ProtocolError(
                 f"its model is {info.card.name!r}, and its release cannot teach that to a router"
@@ -123,6 +130,27 @@ class LiveCatalog(Catalog):
         if not entry.shares_tokenizer(info):
             raise ProtocolError("its tokenizer differs from the router's")
         return entry.fleet.nodes
+
+    async def _sample_given(self) -> None:
+        """Only for a node that may have a copy: most routers never read a weight."""
+        for entry in self._given:
+            if not entry.card.weights:
+                sample = await asyncio.to_thread(sample_weights, entry.model.checkpoint.folder)
+                entry.card = msgspec.structs.replace(entry.card, weights=sample)
+
+    def _warn_of_lookalike(self, card: ModelCard, info: NodeInfo) -> None:
+        """Release 0.1 would have taken it for the first model, and its operator may still."""
+        first, given = self._given[0], [entry.card for entry in self._given]
+        if card.is_named or card.name in self._lookalikes or owner_of(card, given, []):
+            return
+        if first.shares_tokenizer(info):
+            self._lookalikes.add(card.name)
+            log.warning(
+                "nodes of %r are not known to have the model %r. If they do, add their name to "
+                "the router's --served-model-name: after release 0.1 they are a model of their own",
+                card.name,
+                first.card.name,
+            )
 
     def _owner(self, card: ModelCard) -> _Entry | None:
         entries = {entry.card: entry for entry in self._entries}
@@ -140,12 +168,12 @@ class LiveCatalog(Catalog):
         is_free = entry.folder is not None and not entry.fleet.nodes.in_use
         return is_free and entry.card.name == info.card.name and not entry.shares_tokenizer(info)
 
-    async def _learn(self, address: Address, card: ModelCard) -> None:
-        new = _Entry(card, *await self._learner.learn(address, card))
+    async def _learn(self, address: Address, card: ModelCard, tokenizer: str) -> None:
+        new = _Entry(card, *await self._learner.learn(address, card, tokenizer))
         new.fleet.leaving = self._leaving
         old = self._learned.get(card.name)
         if old and _can_renew(old, new):  # its links, queue and counts go on
-            old.fleet.settings = new.fleet.settings
+            old.fleet.settings, old.fleet.resolver = new.fleet.settings, new.fleet.resolver
             kept = old.model
             old.model = replace(
                 new.model, fleet=kept.fleet, registry=kept.registry, pooling=kept.pooling
@@ -195,12 +223,12 @@ class LiveCatalog(Catalog):
         if entry.unserved_s > _FORGET_S:
             log.info("forgot the model %r, which has had no node for %g s", name, _FORGET_S)
             await self._forget(entry)
-        cards = {view.info.card: view.address for view in nodes.links}
-        teachers = {card: at for card, at in cards.items() if card and card.digest}
+        cards = {view.info.card: view for view in nodes.links}
+        teachers = {card: view for card, view in cards.items() if card and card.digest}
         if teachers and all(c.name == name and c.digest != entry.card.digest for c in teachers):
-            card, address = teachers.popitem()
+            card, view = teachers.popitem()
             try:
-                await self._learn(address, card)
+                await self._learn(view.address, card, view.info.fingerprint.tokenizer)
             except OSError as error:
                 log.debug("%r keeps its earlier files: %s", name, error)
 

@@ -54,19 +54,22 @@ class Menu:
         return offer
 
     def _named(self, asked: str | None) -> Offer:
-        if asked and asked not in self.offers and self._may_use(asked):
-            for model, context in self._contexts.items():
-                if model.adapter_folder and model.adapter_folder.place(asked):
-                    return Offer(asked, model, context, adapter_name=asked)
-        if not self.offers:
-            raise _not_found("this server has no model that this key may use")
-        if offer := self.offers.get(asked or next(iter(self.offers))):
+        name = asked or next(iter(self.offers), "")
+        if offer := self.offers.get(name) or self._in_a_folder(name):
             if self._bill:
                 self._bill.move_to(offer.model.name)
             return offer
+        if not self.offers:
+            raise _not_found("this server has no model that this key may use")
         names = list(self.offers)
         listed = ", ".join(names[:_NAMES_IN_AN_ERROR]) + ", ..." * (len(names) > _NAMES_IN_AN_ERROR)
         raise _not_found(f"{str(asked)[:200]!r} does not exist; this server has {listed}")
+
+    def _in_a_folder(self, name: str) -> Offer | None:
+        for model, context in self._contexts.items() if name and self._may_use(name) else ():
+            if model.adapter_folder and model.adapter_folder.place(name):
+                return Offer(name, model, context, adapter_name=name)
+        return None
 
     def _may_use(self, name: str) -> bool:
         return not self._bill or self._bill.tenant.may_use(name)

@@ -15,5 +15,6 @@ def owner_of(
         *(model for model in models if node.name in model.names or model.name in node.names),
         # A node that was given no name goes by the one that the router has for its checkpoint.
         *(model for model in given if model.source == node.source and not node.is_named),
+        *(model for model in given if node.weights and model.weights == node.weights),
     )
     return next(iter(claims), None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -10,7 +11,7 @@ import pytest
 
 from batonkv.checkpoint.fingerprint import tokenizer_digest
 from batonkv.checkpoint.opening import open_model
-from batonkv.cli.bundle import Packer, unpacked
+from batonkv.cli.bundle import Packer, card_of, unpacked
 from batonkv.cli.flags import ModelFlags, ProcessFlags, RouterFlags
 from batonkv.cli.served_model import Shared, open_served_model
 from batonkv.cluster.discovery import StaticDiscovery
@@ -18,12 +19,15 @@ from batonkv.common.errors import ProtocolError, StartupError
 from batonkv.protocol.bundle import Bundle
 from batonkv.protocol.cluster import ModelCard
 from batonkv.protocol.connection import proof_of
+from batonkv.protocol.generation import Request
 from batonkv.router.learning import Learner
 from batonkv.router.live_catalog import LiveCatalog
+from batonkv.router.menu import Menu
 from batonkv.router.ownership import owner_of
 from batonkv.text.chat import Chat, Message
 from support.fleet import eventually
-from support.models import save_byte_tokenizer
+from support.models import save_byte_tokenizer, save_tiny_model
+from support.release.checkpoints import save_adapter
 
 HELLO = [msgspec.convert({"role": "user", "content": "hi"}, Message)]
 
@@ -62,7 +66,7 @@ def opener(router=None):
 
 
 def signed(bundle, secret=""):
-    return msgspec.structs.replace(bundle, proof=proof_of(secret, bundle.digest()))
+    return bundle.signed(secret)
 
 
 def packed(model, source=None, router_flags=""):
@@ -83,9 +87,9 @@ def bundles(monkeypatch):
     return bundles
 
 
-def learn(bundles, bundle, router=None):
-    bundles["node"] = bundle
-    return asyncio.run(Learner("", None, opener(router)).learn(Mock(host="node"), card("m")))
+def learn(bundles, bundle, tokenizer, router=None):
+    bundles["node"], learner = bundle, Learner("", None, opener(router))
+    return asyncio.run(learner.learn(Mock(host="node"), card("m"), tokenizer))
 
 
 def test_a_bundle_has_what_the_nodes_flags_name_and_no_weights(tiny_model, tmp_path, bundles):
@@ -95,10 +99,11 @@ def test_a_bundle_has_what_the_nodes_flags_name_and_no_weights(tiny_model, tmp_p
     places = {"tokenizer": str(tmp_path), "generation_config": str(tmp_path)}
     source = ModelFlags(**places, hf_overrides={"max_position_embeddings": 99})
     bundle = packed(tiny_model, source, "--queue-timeout 3")
+    tokenizer = tokenizer_digest(tmp_path)
     for path in tmp_path.iterdir():
         path.unlink()
     router = RouterFlags(chat_template="{{ 'the first model' }}", node_wait=5, queue_timeout=1)
-    model, _ = learn(bundles, bundle, router)
+    model, _ = learn(bundles, bundle, tokenizer, router)
     assert not [name for name in bundle.files if "safetensors" in name]
     assert model.builder.tokenizer.template.render(Chat(messages=HELLO)) == "elsewhere"
     assert (model.builder.max_output_tokens, model.fleet.context_tokens) == (7, 99)
@@ -109,6 +114,8 @@ def test_a_bundle_has_what_the_nodes_flags_name_and_no_weights(tiny_model, tmp_p
     ("bundle", "cause"),
     [
         (signed(Bundle([], {}), "another secret"), "not signed"),
+        (Bundle([], {}, proof_of("", Bundle([], {}).digest())), "not signed"),  # a handshake's
+        (signed(Bundle(["--allowed_media_domains=a.example"], {})), "only a router may"),
         (signed(Bundle([], {"../outside": b""})), "outside its folder"),
         (signed(Bundle(["--trust-remote-code"], {})), "needs --trust-node-code"),
         (signed(Bundle(["--trust-node-code"], {})), "is the same for every model"),
@@ -120,7 +127,12 @@ def test_a_bundle_that_will_not_do_is_named_and_not_asked_for_again_at_once(bund
     learner, bundles["node"] = Learner("", None, opener()), bundle
     for _ in range(2):
         with pytest.raises(ProtocolError, match=f"cannot open its model 'm': .*{cause}"):
-            asyncio.run(learner.learn(Mock(host="node"), card("m")))
+            asyncio.run(learner.learn(Mock(host="node"), card("m"), ""))
+
+
+def test_files_that_have_changed_under_their_node_are_not_learned(tiny_model, bundles):
+    with pytest.raises(ProtocolError, match="have changed since its node started"):
+        learn(bundles, packed(tiny_model), "the one that it loaded")
 
 
 def test_a_node_checks_its_router_flags_as_it_starts():
@@ -170,6 +182,61 @@ def test_a_learned_model_follows_its_nodes(tiny_model, tmp_path, bundles, monkey
     asyncio.run(scenario())
 
 
+def run_catalog(model, scenario):
+    """`scenario` gets a catalog that was given `model`, and a way to bring it a node."""
+    flags = ModelFlags(), ProcessFlags(), RouterFlags()
+    first = open_served_model(str(model), *flags, Shared(None, None))
+    catalog = LiveCatalog({card_of(str(model), *flags[:2]): first}, opener())
+    fingerprint = Mock(tokenizer=tokenizer_digest(model))
+
+    def home_of(node):
+        info = Mock(card=node, tls=False, fingerprint=fingerprint)
+        return catalog._find_home(Mock(host="node"), info)
+
+    async def main():
+        running = asyncio.create_task(catalog.run(StaticDiscovery(frozenset())))
+        await asyncio.sleep(0)
+        await scenario(catalog, home_of)
+        assert not running.done()
+
+    asyncio.run(main())
+
+
+def test_an_unnamed_copy_is_the_routers_model_and_a_fine_tune_is_not(
+    tiny_model, tmp_path, bundles, caplog
+):
+    copy = shutil.copytree(tiny_model, tmp_path / "copy")
+    tuned = save_tiny_model(tmp_path / "tuned", seed=7)
+
+    async def scenario(catalog, home_of):
+        for folder, names in (copy, None), (tuned, None), (copy, ["canary"]):
+            bundles["node"], process = packed(folder), ProcessFlags(served_model_name=names)
+            home = await home_of(card_of(str(folder), ModelFlags(), process, "1", folder))
+            assert home is list(catalog)[-1].fleet.nodes
+        assert [model.name for model in catalog] == [str(tiny_model), str(tuned), "canary"]
+
+    run_catalog(tiny_model, scenario)
+    [warning] = [line for line in caplog.messages if "--served-model-name" in line]
+    assert str(tuned) in warning
+
+
+def test_a_rollout_gives_a_learned_model_adapters_that_count_for_it(tiny_model, tmp_path, bundles):
+    save_adapter(tmp_path / "sql", "plain")
+
+    async def scenario(catalog, home_of):
+        bundles["node"] = packed(tiny_model)
+        await home_of(card("m", "m"))
+        bundles["node"] = packed(tiny_model, router_flags=f"--lora-dir={tmp_path}")
+        node = card("m", "m", digest="2")
+        await catalog._learn(Mock(host="node"), node, tokenizer_digest(tiny_model))
+        offer = Menu(catalog, bill := Mock()).pick("sql")
+        bill.move_to.assert_called_once_with("m")
+        request = Request(prompt=[1], sampling=Mock(), adapter_name="sql")
+        assert (await offer.model.fleet.resolver.with_digest(request)).adapter
+
+    run_catalog(tiny_model, scenario)
+
+
 @pytest.mark.real
 @pytest.mark.parametrize(
     "name",
@@ -181,7 +248,7 @@ def test_a_learned_model_follows_its_nodes(tiny_model, tmp_path, bundles, monkey
 )
 def test_a_learned_model_is_the_one_that_a_router_would_be_given(name, bundles):
     given = open_served_model(name, ModelFlags(), ProcessFlags(), RouterFlags(), Shared(None, None))
-    learned, _folder = learn(bundles, packed(name))
+    learned, _folder = learn(bundles, packed(name), given.fleet.settings.tokenizer_digest)
     assert learned.checkpoint.pooling == given.checkpoint.pooling
     assert learned.checkpoint.config == given.checkpoint.config
     assert replace(learned.fleet.settings, model_name=name) == given.fleet.settings
