@@ -6,11 +6,15 @@ from contextlib import suppress
 from io import BytesIO
 from urllib.parse import unquote_to_bytes
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from ..common.errors import ImageError
 
 _FORMATS = "PNG", "JPEG", "WEBP", "GIF"
+_MAX_ASPECT = 200  # some processors stretch the short side, which makes gigabytes of a thin line
+
+# An editor's history can take a PNG's metadata past Pillow's 1 MiB, and it then refuses the file.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16 << 20)
 
 
 def file_in(data_url: str) -> bytes:
@@ -34,6 +38,8 @@ def check_size(file: bytes, max_pixels: int) -> None:
     width, height = _opened(file).size
     if width * height > max_pixels:
         raise ImageError(f"its {width} x {height} pixels are past --max-image-pixels {max_pixels}")
+    if max(width, height) > _MAX_ASPECT * min(width, height):
+        raise ImageError(f"its {width} x {height} pixels have an aspect ratio past {_MAX_ASPECT}")
 
 
 def decoded(file: bytes) -> Image.Image:
@@ -50,8 +56,10 @@ def _opened(file: bytes) -> Image.Image:
         return Image.open(BytesIO(file), formats=_FORMATS)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ImageError("its pixels are far past --max-image-pixels") from None
-    except Exception:
+    except UnidentifiedImageError:
         raise ImageError("it is not a PNG, JPEG, WebP or GIF file") from None
+    except Exception as error:
+        raise ImageError(f"its file is damaged: {error}") from None
 
 
 def _plain(picture: Image.Image) -> Image.Image:

@@ -7,7 +7,8 @@ import zlib
 from urllib.parse import quote_from_bytes
 
 import pytest
-from PIL import ExifTags, Image
+import trustme
+from PIL import ExifTags, Image, PngImagePlugin
 
 from batonkv.common.errors import ImageError, RequestError, StartupError
 from batonkv.images import fetching
@@ -41,6 +42,11 @@ def animated(kind):
     return file_of(halves(RED, BLUE), kind, save_all=True, append_images=[halves(BLUE, RED)])
 
 
+def much_edited():
+    (notes := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "<li/>" * 2**19, zip=True)
+    return file_of(halves(RED, BLUE), pnginfo=notes)
+
+
 CLEAR = halves((*RED, 255), (0, 0, 0, 0), "RGBA")
 ORDINARY = {
     "transparent PNG": (file_of(CLEAR), RED, WHITE),
@@ -48,6 +54,7 @@ ORDINARY = {
     "grey PNG with alpha": (file_of(halves((0, 255), (0, 0), "LA")), (0, 0, 0), WHITE),
     "16-bit PNG": (file_of(halves(128 * 257, 65535, "I;16")), (128,) * 3, WHITE),
     "1-bit PNG": (file_of(halves(0, 1, "1")), (0, 0, 0), WHITE),
+    "PNG with megabytes of metadata": (much_edited(), RED, BLUE),
     "CMYK JPEG": (file_of(halves(RED, BLUE).convert("CMYK"), "JPEG"), RED, BLUE),
     **{f"palette {kind}": (paletted(kind), RED, WHITE) for kind in ("PNG", "GIF")},
     **{f"turned {kind}": (turned(kind), RED, BLUE) for kind in ("JPEG", "PNG", "WEBP")},
@@ -79,10 +86,20 @@ def test_too_many_pixels_are_refused_by_the_header_alone(side):
         check_size(file, ImageSettings().max_image_pixels)
 
 
+def test_a_thin_line_is_refused_before_a_processor_can_stretch_it():
+    check_size(file_of(noise(0, (2, 400))), 1000)
+    for size in (2, 401), (401, 2):
+        with pytest.raises(ImageError, match="aspect ratio past 200"):
+            check_size(file_of(noise(0, size)), 1000)
+
+
 @pytest.mark.parametrize(
     ("file", "problem"),
-    [(b"", "not a PNG"), (file_of(noise(0), "TIFF"), "not a PNG"), (PNG[:999], "damaged")],
-    ids=["empty", "TIFF", "cut"],
+    [
+        *((file, "not a PNG") for file in (b"", file_of(noise(0), "TIFF"))),
+        *((PNG[:size], "damaged") for size in (20, 999)),
+    ],
+    ids=["empty", "TIFF", "cut in its header", "cut"],
 )
 def test_a_broken_file_says_how(file, problem):
     with pytest.raises(ImageError, match=problem):
@@ -107,6 +124,14 @@ def test_only_allowed_hosts_are_called_also_by_a_redirect():
         assert near.paths and not far.paths
         assert fetched(onward, "127.0.0.1, 127.0.0.2") == PNG
         assert fetched(f"http://LocalHost:{port}/to?/b.png", "LOCALHOST") == PNG
+
+
+def test_an_https_host_must_have_a_trusted_certificate(monkeypatch, tmp_path):
+    (authority := trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.crt")
+    with host("127.0.0.1", PNG, authority) as server:
+        assert "certificate verify failed" in fetched(server.url, "127.0.0.1")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.crt"))
+        assert fetched(server.url, "127.0.0.1") == PNG
 
 
 @pytest.mark.parametrize(

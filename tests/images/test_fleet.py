@@ -7,9 +7,11 @@ import anthropic
 import openai
 import pytest
 import torch
+from peft import PeftModel
 from PIL import Image, ImageDraw
 
 from batonkv.checkpoint.files import find_model
+from support.adapters import save_adapter
 from support.families import edited_copy
 from support.fleet import (
     GREEDY,
@@ -200,6 +202,22 @@ def test_the_first_ranks_tower_serves_all_ranks(tmp_path, name):
     with fleet(tmp_path, ["decode", "--tensor-parallel-size=2"]) as (front, decode):
         chat(front, reference, asked("Past the reach of a window:", noise(0), noise(1), "Well?"))
         assert towers(decode) == [2]
+
+
+@pytest.mark.real
+def test_an_adapter_sees_images_through_a_hand_off_of_windows(tmp_path):
+    reference = Reference(model := save_vision_model(tmp_path / "model", "gemma3"), "gemma3")
+    text_layers = r".*language_model.*_proj"
+    adapter = save_adapter(model, tmp_path / "adapters" / "tuned", target_modules=text_layers)
+    flag, turn = f"--lora-dir={adapter.parent}", asked("Far past it. " * 5, noise(0), noise(1), "?")
+    roles = ["prefill", flag], ["decode", flag]
+    with fleet(model, *roles, router_flags=[*ROUTER, flag]) as (front, prefill, decode):
+        plain = chat(front, reference, turn)
+        reference.model = PeftModel.from_pretrained(reference.model, adapter)
+        tuned, again = (chat(front, reference, turn, model="tuned") for _ in range(2))
+        assert token_ids(plain) != token_ids(tuned)
+        assert cached_tokens(tuned) == 0 < cached_tokens(again)
+        assert towers(prefill, decode) == [2, 0] and decode.prompt_tokens("fetched")
 
 
 @pytest.mark.real

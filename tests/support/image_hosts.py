@@ -1,5 +1,6 @@
 """A web server on loopback that has one file."""
 
+import ssl
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -24,10 +25,14 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def host(address, file):
+def host(address, file, authority=None):
     with ThreadingHTTPServer((address, 0), Handler) as server:
         server.file, server.paths, server.over = file, [], threading.Event()
-        server.url = f"http://{address}:{server.server_port}"
+        server.url = f"{'https' if authority else 'http'}://{address}:{server.server_port}"
+        if authority:
+            tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            authority.issue_cert(address).configure_cert(tls)
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             yield server
