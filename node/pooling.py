@@ -87,12 +87,15 @@ class PoolingNode:
                 continue
             began, step = loop.time(), loop.run_in_executor(thread, self._engine.run, texts)
             self._links.report()  # the last step's vectors travel while this one runs
+            # A text is never split, so a long one gets the time of all the steps that it replaces.
+            steps_worth = max(count_tokens(texts) / self._engine.room.tokens, 1)
+            patience_s = self._settings.step_timeout_s * steps_worth
             # Counted in ticks, so that time spent suspended is not taken for a hung step.
-            for _ in range(round(self._settings.step_timeout_s / _TICK_S)):
+            for _ in range(round(patience_s / _TICK_S)):
                 if (await asyncio.wait([step], timeout=_TICK_S))[0]:
                     break
             else:
-                raise TimeoutError(f"a step has run for over {self._settings.step_timeout_s:g} s")
+                raise TimeoutError(f"a step has run for over {patience_s:g} s")
             self.core.complete(step.result(), loop.time() - began)
             for total, more in zip(self._totals, (count_tokens(texts), len(texts), 1), strict=True):
                 total.inc(more)
