@@ -35,6 +35,11 @@ class Frame:
     def size(self) -> int:
         return sum(map(len, self.gaps))
 
+    @property
+    def bare(self) -> "Frame":
+        """Without its special tokens."""
+        return Frame(tuple([] for _ in self.gaps), None if self.second_offset is None else 0)
+
     def cut(self, parts: list[list[int]], limit: int) -> list[list[int]]:
         """Of a pair, the longer loses its end first, as in the tokenizers library."""
         room = limit - self.size

@@ -72,11 +72,12 @@ class PoolingBuilder:
         if not self.pooling.labels:
             return self._cosines(queries, documents, names, document_tokens)
         prompt, encode_query = self._prompt(), cache(self._encode)
+        frame = self._if_wanted(self.builder.tokenizer.pair_frame)
 
         def pair(index: int, document: str) -> Text:
             first = encode_query(prompt + queries[index % len(queries)], names[0])
             second = self._encode(document, param := f"{names[1]}[{index}]")[:document_tokens]
-            return self._framed(self.builder.tokenizer.pair_frame, [first, second], param)
+            return self._framed(frame, [first, second], param)
 
         texts = self._bounded((pair(*each) for each in enumerate(documents)), names[1])
         return PoolingJob(texts, lambda logits: self._activated(logits)[:, 0])
@@ -117,12 +118,15 @@ class PoolingBuilder:
         if isinstance(given, Chat):
             tokens = self._encode(tokenizer.template.render(given), given.param)
             return self._framed(tokenizer.frame if framed else Frame(), [tokens], given.param)
-        frame = Frame() if framed is False else tokenizer.frame
+        frame = self._if_wanted(tokenizer.frame)
         text = self._framed(frame, [self._encode(prompt + given, param)[:keep]], param)
         if not prompt or self.pooling.pools_prompt:
             return text
         unpooled = len(frame.gaps[0]) + len(self._encode(prompt, param))
         return Text(text.tokens, unpooled=min(unpooled, len(text.tokens) - 1))
+
+    def _if_wanted(self, frame: Frame) -> Frame:
+        return frame.bare if self.params.add_special_tokens is False else frame
 
     def _encode(self, text: str, param: str) -> list[int]:
         """Tokenising takes many times a text's size in memory, so its hopeless end is not tried."""

@@ -101,6 +101,9 @@ def test_documents_are_ranked_and_long_ones_are_cut(site):
     for names in ("text_1", "text_2"), ("queries", "documents"):
         scores = site.post("/score", **dict(zip(names, ["jumps", TEXTS], strict=True))).json()
         assert_near([each["score"] for each in scores["data"]], expected[:-1])
+    bare = site.post("/score", text_1="a", text_2="bc", add_special_tokens=False).json()
+    expected = plain_logits(site.reranker, [("a", "bc")], add_special_tokens=False).sigmoid()
+    assert_near([bare["data"][0]["score"]], expected[0])
 
 
 def test_a_decoder_classifies_texts_and_conversations(site):
