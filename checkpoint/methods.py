@@ -29,7 +29,7 @@ def _listed(keys: Keys, *names: str) -> list[re.Pattern[str]]:
 
 
 def _fp8(keys: Keys) -> Quantization:
-    _only(keys, "fmt", "e4m3")
+    _only(keys, "fmt", "e4m3", "float8_e4m3fn")
     _only(keys, "expert_dtype", "fp8")
     rows, group = convert(keys.get("weight_block_size"), tuple[_Size, _Size] | None) or (None, None)
     rows = 1 if keys["quant_method"] == "fbgemm_fp8" else rows

@@ -61,7 +61,9 @@ def with_draft_layer(tensors):
 def test_minimax_in_fp8_blocks(tmp_path, monkeypatch):
     plain = save_lineage(tmp_path / "plain", "minimax_m2", intermediate_size=128)
     stored, twin = by_transformers(plain, tmp_path, weight_block_size=(32, 32))
-    stored = rewritten(stored, tmp_path / "drafts", with_draft_layer, num_mtp_modules=3)
+    fp8 = {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [32, 32]}
+    keys = {"quantization_config": fp8, "num_mtp_modules": 3}
+    stored = rewritten(stored, tmp_path / "drafts", with_draft_layer, **keys)
     older = edited_copy(
         stored, tmp_path / "older", "rope_parameters", "partial_rotary_factor", rope_theta=5e6
     )
