@@ -43,7 +43,8 @@ def try_checkpoint(folder: Path, model_impl: str = "auto") -> Outcome:
     prompts = [rng.choices(range(3, VOCAB), k=count) for count in _PROMPT_TOKENS]
     params = SamplingParams(max_tokens=12, temperature=1, seed=0, logprobs=20, ignore_eos=True)
     results = llm.generate(prompts, params, use_tqdm=False)
-    results += llm.generate([prompts[0][:50] + prompts[1]], params, use_tqdm=False)
+    # Past its last block boundary, which is where a recurrent state is saved.
+    results += llm.generate([prompts[0][:66] + prompts[1]], params, use_tqdm=False)
     if not results[-1].num_cached_tokens:
         return Outcome("WRONG", "a shared prefix was not reused")
 

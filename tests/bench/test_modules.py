@@ -7,6 +7,7 @@ from batonkv.bench import (
     adapters,
     disk,
     handoff,
+    hybrid,
     lookup,
     neighbours,
     paper,
@@ -65,6 +66,12 @@ def test_the_hand_off_benchmark_runs(tiny_model, capsys):
     handoff.main(str(tiny_model), tokens=40, threads=1, repeats=1, idle_s=0)
     printed = capsys.readouterr().out
     assert all(f"role {role}" in printed for role in ("both", "prefill", "decode"))
+
+
+@pytest.mark.real
+def test_the_hybrid_benchmark_runs(capsys):
+    hybrid.main("nemotron_h", prompt_tokens=4, output_tokens=2, rounds=1)
+    assert "transformers, float32" in capsys.readouterr().out
 
 
 @pytest.mark.real

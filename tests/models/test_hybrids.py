@@ -1,6 +1,8 @@
 """Models with recurrent layers, against transformers."""
 
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from threading import current_thread
@@ -24,6 +26,7 @@ from support.families import edited_copy
 from support.hybrids import HYBRIDS, save_hybrid
 from support.models import ids, reference_logprobs, reference_model
 from support.nodes import assert_same_logits, scored_request, small_engine, with_nodes
+from support.quantised import modelopt_nvfp4, quantised_pair
 from support.ranks import CPU, Threads
 
 PROMPT = ids(45)
@@ -44,10 +47,10 @@ def answer(engine, request=None):
     return BatchRun(engine)(request or scored_request(PROMPT))[0]
 
 
-def assert_same_scores(model, prompt, tokens):
+def assert_same_scores(model, prompt, tokens, tolerance=3e-4):
     output = [token.id for token in tokens]
     expected = reference_logprobs(model, prompt, output)[range(len(output)), output].tolist()
-    assert [token.logprobs.chosen for token in tokens] == pytest.approx(expected, abs=3e-4)
+    assert [token.logprobs.chosen for token in tokens] == pytest.approx(expected, abs=tolerance)
 
 
 def test_logits_match_in_chunks_in_mixed_batches_and_after_preemption(model, engine):
@@ -144,3 +147,37 @@ def test_an_adapter_reaches_the_recurrent_layers_and_the_gates(model, tmp_path):
 def test_a_config_that_cannot_run_says_why(model, tmp_path, changes, problem):
     with pytest.raises(ValueError, match=problem):
         tuned_config(Checkpoint.open(edited_copy(model, tmp_path, **changes)))
+
+
+@pytest.mark.parametrize("model", ["qwen3_5_moe_text", "nemotron_h"], indirect=True)
+def test_published_quantised_forms_match_and_are_captured(model, tmp_path, caplog):
+    """Qwen's is FP8 by blocks, but for the rates. Nemotron's is ModelOpt's NVFP4."""
+    if "qwen" in model.name:
+        write, config = fp8_by_blocks, {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    else:
+        write, config = modelopt_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    stored, twin = quantised_pair(model, tmp_path, write, config, r".*_proj(_qkv|_z)?$")
+    assert_same_logits(twin, PROMPT, answer(small_engine(stored)))
+    assert "not captured" not in caplog.text
+
+
+def fp8_by_blocks(module, weight):
+    blocks = weight.unflatten(1, (-1, 16)).unflatten(0, (-1, 16))
+    scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+    codes = (blocks / scales).to(torch.float8_e4m3fn)
+    tensors = {"weight": codes.view_as(weight), "weight_scale_inv": scales[:, 0, :, 0]}
+    return tensors, (codes.float() * scales).view_as(weight)
+
+
+@ONLY_QWEN
+def test_sixteen_bits_and_fp8_kv_leave_the_state_in_float32(model):
+    engine = small_engine(model, dtype="bfloat16", kv_cache_dtype="fp8")
+    assert_same_scores(model, PROMPT, answer(engine), tolerance=0.3)
+    assert not engine.fell_back
+
+
+@pytest.mark.real
+def test_a_plan_needs_no_torch(model):
+    hidden = "import sys; sys.modules['torch'] = None; from batonkv.cli.main import main; main()"
+    printed = subprocess.check_output([sys.executable, "-c", hidden, "plan", model], text=True)
+    assert "Cache groups" in printed and "state" in printed
