@@ -2,6 +2,7 @@
 
 import functools
 import io
+import logging
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from ...common.errors import StartupError
 from ...layers.linear import ALL, Part, Projection
 from ...layers.weights import renamed
 from ...models.model import Model
+
+log = logging.getLogger(__name__)
 
 _our_name = functools.lru_cache(2**14)(renamed)  # a model's adapters all spell the same names
 _IN_THE_TOWER = re.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.")  # left unadapted
@@ -77,6 +80,10 @@ class _File:
             if not _IN_THE_TOWER.search(name)
         }
         self._taken: dict[str, Tensor] = {}
+        # Training on text alone leaves each B in the tower at zero, and then nothing is lost.
+        left = (name for name in tensors if _IN_THE_TOWER.search(name) and "lora_A" not in name)
+        if any(tensors[name].any() for name in left):
+            log.warning("%s changes the vision tower, and that part is left out", adapter.weights)
 
     def terms(self, projection: Projection) -> Iterator[Term]:
         config = self._adapter.config
