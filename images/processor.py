@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.general import transformers_config
+from ..checkpoint.unmarked import unmarked
 from ..common.errors import ImageError
 from .lineages import LINEAGES, Processed, lineage_of
 
@@ -21,9 +22,10 @@ class ImageProcessor:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         self.lineage = lineage_of(transformers_config(checkpoint.raw_config))
-        self._processor = AutoImageProcessor.from_pretrained(
-            checkpoint.folder, backend="pil", trust_remote_code=False
-        )
+        with unmarked(checkpoint.folder) as folder:
+            self._processor = AutoImageProcessor.from_pretrained(
+                folder, backend="pil", trust_remote_code=False
+            )
 
     def __call__(self, picture: "Image", **options: Any) -> Processed:
         try:

@@ -1,6 +1,7 @@
 """A folder's tokenizer files, read into the form of the tokenizers library."""
 
 import os
+from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import llguidance
 import msgspec
 import tokenizers
 
+from ..checkpoint.unmarked import unmarked
 from ..common.errors import StartupError
 
 _SAMPLE = "Hello,  world! It's 2048.\n\n\tdef f(x):\n    return '界🦉é'"
@@ -16,28 +18,33 @@ _SAMPLE = "Hello,  world! It's 2048.\n\n\tdef f(x):\n    return '界🦉é'"
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> tuple[Any, tokenizers.Tokenizer]:
     """transformers' object, which renders templates, and the one that encodes."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
-    from transformers import AutoTokenizer, TokenizersBackend
-
     try:
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        if not isinstance(loaded, TokenizersBackend):
-            return loaded, _converted(loaded, folder)
-        if _lost_byte_level(loaded.backend_tokenizer, folder):
-            loaded = TokenizersBackend.from_pretrained(folder)
-        if not loaded.backend_tokenizer.encode(_SAMPLE, add_special_tokens=False).ids:
-            raise ValueError("it has no vocabulary")
-        return loaded, loaded.backend_tokenizer
+        with unmarked(folder) as readable:
+            return _load(readable, trust_remote_code)
     except Exception as error:  # the tokenizers library raises the base class
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         lack = "" if (folder / "tokenizer.json").exists() else ", which has no tokenizer.json"
         raise StartupError(f"cannot load the tokenizer in {folder}{lack}: {reason}") from None
 
 
+def _load(folder: Path, trust_remote_code: bool) -> tuple[Any, tokenizers.Tokenizer]:
+    from transformers import AutoTokenizer, TokenizersBackend
+
+    loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if not isinstance(loaded, TokenizersBackend):
+        return loaded, _converted(loaded, folder)
+    if _lost_byte_level(loaded.backend_tokenizer, folder):
+        loaded = TokenizersBackend.from_pretrained(folder)
+    if not loaded.backend_tokenizer.encode(_SAMPLE, add_special_tokens=False).ids:
+        raise ValueError("it has no vocabulary")
+    return loaded, loaded.backend_tokenizer
+
+
 def load_grammar_tokenizer(
     folder: Path, eos_token: int | None, trust_remote_code: bool = False
 ) -> llguidance.LLTokenizer:
     if (path := folder / "tokenizer.json").exists():
-        source = path.read_bytes()
+        source = path.read_bytes().removeprefix(BOM_UTF8)
     else:
         source = load_tokenizer(folder, trust_remote_code)[1].to_str().encode()
     parts = msgspec.json.decode(source, type=dict[str, msgspec.Raw])

@@ -10,9 +10,11 @@ from safetensors.torch import load_file, save_file
 from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.checkpoint.reading import ConfigOptions
 from batonkv.common.errors import RequestError
-from batonkv.engine import LLM, SamplingParams
+from batonkv.engine import LLM, LoRARequest, SamplingParams
 from batonkv.engine.engine import load_engine
 from batonkv.engine.settings import EngineSettings
+from batonkv.text.loading import load_grammar_tokenizer
+from support.adapters import save_adapter
 from support.vision import IMAGE, RECIPES, Reference, asked, data_url, noise, save_vision_model
 
 SCORED = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, logprobs=8)
@@ -151,6 +153,24 @@ def test_a_checkpoint_without_its_tower_still_serves_text_and_says_so(tmp_path, 
     assert answers(llm, [asked("Hello")])[0].outputs[0].token_ids
     with pytest.raises(RequestError, match="only text is supported"):
         answers(llm, CHATS[0])
+
+
+def test_every_json_file_may_have_a_byte_order_mark(tmp_path):
+    reference = Reference(save_vision_model(tmp_path, "gemma3"), "gemma3")
+    for path in tmp_path.glob("*.json"):
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    assert_same_scores(reference, CHATS[0], answers(LLM(tmp_path, **SMALL), CHATS[0])[0])
+    assert load_grammar_tokenizer(tmp_path, 2).vocab_size > IMAGE
+
+
+def test_an_adapter_that_was_trained_on_the_tower_too_says_so(gemma, tmp_path, caplog):
+    llm = LLM(gemma, enable_lora=True, **SMALL)
+    for name, targets in ("text", r".*language_model.*q_proj"), ("both", ["q_proj"]):
+        lora = LoRARequest(
+            name, 1, str(save_adapter(gemma, tmp_path / name, target_modules=targets))
+        )
+        llm.chat(CHATS[0], SCORED, use_tqdm=False, lora_request=lora)
+        assert ("changes the vision tower" in caplog.text) == (name == "both")
 
 
 def test_made_up_weights_take_images(gemma):

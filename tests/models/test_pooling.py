@@ -129,11 +129,10 @@ def test_dense_modules_length_and_case_follow_the_files(bert):
     save_modules(bert, *modules, sentence_bert_config={"max_seq_length": 12, "do_lower_case": True})
     weights = {"linear.weight": torch.randn(10, 48) / 7, "linear.bias": torch.randn(10)}
     save_file(weights, bert / "2_Dense" / "model.safetensors")
-    for path in bert.rglob("*.json"):  # as an editor on Windows leaves them
-        if "token" not in path.name and path != bert / "config.json":
-            path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes() + b"\r\n\r\n")
-    llm, shouted = load(bert), [text.upper() for text in TEXTS[:3]]
     states = plain_outputs(bert, TEXTS[:3], truncation=True, max_length=12)
+    for path in bert.rglob("*.json"):  # as an editor on Windows leaves them
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes() + b"\r\n\r\n")
+    llm, shouted = load(bert), [text.upper() for text in TEXTS[:3]]
     dense = torch.nn.functional.linear(
         torch.stack([s[0] for s in states]), *weights.values()
     ).tanh()
