@@ -65,13 +65,16 @@ def test_on_two_ranks_with_the_reference_kernels(saved, name):
 
 @pytest.mark.real
 @pytest.mark.parametrize("transport", ["tcp", "nixl"])
-def test_from_two_real_ranks_to_one(saved, name, transport):
+def test_from_two_real_ranks_to_one(tmp_path, name, transport):
+    # Ranks that outnumber only some layers' KV heads have pages that no other number shares.
+    heads = {"num_key_value_heads": 4, "num_global_key_value_heads": 2} if name == "gemma4" else {}
+    model = save_lineage(tmp_path, name, **heads)
     flags = "--max-model-len=128", "--max-num-batched-tokens=32", f"--kv-transport={transport}"
     nodes = ("prefill", *flags, "-tp=2"), ("decode", *flags)
-    with fleet(saved(name), *nodes, router_flags=["--disaggregate=always"]) as (front, _, decode):
+    with fleet(model, *nodes, router_flags=["--disaggregate=always"]) as (front, _, decode):
         reply = front.complete(PROMPT, 20, logprobs=0)
         assert decode.prompt_tokens("fetched") == len(PROMPT) - 1
         assert decode.metric("batonkv_kv_transfer_blocks_total", transport=transport)
     output, scores = token_ids(reply), reply.json()["choices"][0]["logprobs"]["token_logprobs"]
-    expected = reference_logprobs(saved(name), PROMPT, output)[range(len(output)), output]
+    expected = reference_logprobs(model, PROMPT, output)[range(len(output)), output]
     assert scores == pytest.approx(expected.tolist(), abs=3e-4)
