@@ -1,7 +1,7 @@
 """What the manager asks of each cache group beyond the first."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
@@ -17,7 +17,9 @@ _UNINDEXED = 2**30  # a depth that the index does not sample
 class Places(Struct):
     """Where one chunk finds those groups."""
 
-    spans: list[tuple[int, list[int]]] = []  # of each with tokens: its first block, and its pages
+    # Of each with tokens: its first block, and its pages as int32. A stream has thousands, which
+    # every rank gets in every step.
+    spans: list[tuple[int, bytes]] = []
     read: int = -1  # the slot of the state before the chunk; negative at a sequence's start
     writes: list[int] = []  # the slots for the state after its last token, and after each draft
     load: list[int] = []  # a snapshot to copy to `read` before the step
@@ -76,11 +78,11 @@ class CacheGroup(ABC):
         """`sequence.computed` has grown."""
 
     @abstractmethod
-    def pages_of(self, sequence: Holding, block: int) -> list[int]:
+    def pages_of(self, sequence: Holding, block: int) -> Sequence[int]:
         """Its part in a tail that is to be sent. Empty if it is not held."""
 
     @abstractmethod
-    def landing(self, sequence: Holding, block: int, tokens: int) -> list[int]:
+    def landing(self, sequence: Holding, block: int, tokens: int) -> Sequence[int]:
         """Reserved pages for that block of the tail at `tokens`, which is to be fetched."""
 
     @abstractmethod
@@ -88,7 +90,7 @@ class CacheGroup(ABC):
         """All of that tail has arrived, and `sequence.computed` is about to jump there."""
 
     @abstractmethod
-    def held(self, sequence: Holding) -> list[int]: ...
+    def held(self, sequence: Holding) -> Sequence[int]: ...
 
     @abstractmethod
     def holders(self) -> Iterable[Holding]: ...
@@ -96,17 +98,16 @@ class CacheGroup(ABC):
     @abstractmethod
     def release(self, sequence: Holding) -> None: ...
 
-    def _find(self, block: BlockHash) -> list[int]:
-        return self._pool.find_prefix(self._names(block))
+    def _find(self, blocks: list[BlockHash]) -> list[int]:
+        return self._pool.find_prefix(self._names(blocks))
 
-    def _name(self, pages: list[int], block: BlockHash, depth: int) -> None:
-        """The index hears of one page, by `depth`: that stands for the tail."""
-        if self._is_named:
-            depth = depth if self._names.are_indexed else _UNINDEXED
-            for page, name in zip(pages, self._names(block), strict=True):
-                if (twin := self._pool.name(page, name, depth)) != page:
-                    self._pool.touch([twin])
-                depth = _UNINDEXED
+    def _name(self, pages: Sequence[int], blocks: list[BlockHash], depth: int) -> None:
+        """The index hears of one page a block, from `depth` on: that stands for the tail."""
+        if self._is_named and blocks:
+            names, depths = self._names, [_UNINDEXED] * len(pages)
+            if names.are_indexed:
+                depths[:: names.pages] = range(depth, depth + len(blocks))
+            self._pool.name_all(pages, list(names(blocks)), depths, names.parent)
 
     def _unused(self, pages: list[int]) -> int:
-        return sum(not self._pool.references(page) for page in pages)
+        return list(map(self._pool.references, pages)).count(0)

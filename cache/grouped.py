@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ..protocol.groups import Groups
-from ..protocol.hashing import BlockHash
 from .group import CacheGroup, Copy, Places
 from .holding import Holding
 from .manager import CacheManager, Origin
@@ -27,8 +26,6 @@ class GroupedManager(CacheManager):
         super().__init__(num_pages, block_size, reuses_prefixes)
         self.tails = Tails(groups, block_size)
         self.slots, self._kinds = BlockPool(state_slots), [group.kind for group in groups]
-        self._named: Counter[int | None] = Counter()  # pages, by group
-        self.pool.watchers.append(self._count)
         self.pool.companions = self.tails.of_block
         self.groups: list[CacheGroup] = [
             StateGroup(self.pool, block_size, names, reuses_prefixes, self.slots)
@@ -83,6 +80,8 @@ class GroupedManager(CacheManager):
         return has_slot and super().can_write(sequence, end)
 
     def must_grow(self, sequence: Holding, end: int) -> bool:
+        if not sequence.forked and self._blocks_for(end) == self._blocks_for(sequence.planned):
+            return False  # as in most steps of a stream
         return self._pages_to_write(sequence, end) > 0 or not self.can_write(sequence, end)
 
     def _pages_to_write(self, sequence: Holding, end: int) -> int:
@@ -141,15 +140,13 @@ class GroupedManager(CacheManager):
 
     def usage(self) -> dict[str, tuple[int, int]]:
         """Pages that only a fetch holds count as the first group's."""
-        active, named = Counter[str](), Counter({"full": self._named[None]})
-        for index, (kind, group) in enumerate(zip(self._kinds, self.groups, strict=True)):
+        active, named = Counter[str](), Counter(full=0)
+        for kind, group, names in zip(self._kinds, self.groups, self.tails.names, strict=True):
             active[kind] += len(set().union(*map(group.held, group.holders())))
-            named[kind] += self._named[index]
+            named[kind] += self.pool.num_children(names.parent)
         active["full"] += self.pool.num_active - active.total()
+        named["full"] += self.pool.num_named - named.total()
         return {kind: (active[kind], named[kind]) for kind in named}
-
-    def _count(self, name: BlockHash, depth: int, page: int, present: bool) -> None:
-        self._named[self.tails.group_of(name)] += 1 if present else -1
 
     def pages_held(self, sequence: Holding) -> int:
         return len(sequence.blocks) + sum(len(group.held(sequence)) for group in self.groups)

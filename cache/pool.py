@@ -2,7 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, repeat
 
 from ..protocol.hashing import BlockHash
 
@@ -42,6 +42,9 @@ class BlockPool:
     def num_active(self) -> int:
         return self.num_blocks - self.num_available
 
+    def num_children(self, parent: BlockHash) -> int:
+        return self._children[parent]
+
     def references(self, block: int) -> int:
         return self._references[block]
 
@@ -64,10 +67,11 @@ class BlockPool:
 
     def release(self, blocks: Sequence[int]) -> None:
         """Last block first: a prefix outlives what follows it, which is useless without it."""
+        references = self._references
         for block in reversed(blocks):
-            assert self._references[block] > 0
-            self._references[block] -= 1
-            if self._references[block]:
+            references[block] = left = references[block] - 1
+            assert left >= 0
+            if left:
                 continue
             if block in self._names:
                 self._cached[block] = None
@@ -107,6 +111,23 @@ class BlockPool:
             for watcher in self.watchers:
                 watcher(name, depth, block, True)
         return self._blocks[name]
+
+    def name_all(
+        self, blocks: Sequence[int], names: list[BlockHash], depths: list[int], parent: BlockHash
+    ) -> None:
+        """As `name`, and far cheaper for each. An older block of the same name counts as used."""
+        if not self._blocks.keys().isdisjoint(names):
+            for block, name, depth in zip(blocks, names, depths, strict=True):
+                if (twin := self.name(block, name, depth, parent)) != block:
+                    self.touch([twin])
+            return
+        blocks = list(blocks)
+        self._blocks.update(zip(names, blocks, strict=True))
+        self._names.update(zip(blocks, zip(names, depths, repeat(parent)), strict=True))
+        self._children[parent] += len(names)
+        for watcher in self.watchers:
+            for name, depth, block in zip(names, depths, blocks, strict=True):
+                watcher(name, depth, block, True)
 
     def find(self, name: BlockHash) -> int | None:
         return self._blocks.get(name)

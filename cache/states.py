@@ -145,7 +145,7 @@ class StateGroup(CacheGroup):
 
     def _adopt(self, sequence: Holding, snapshot: list[int], at: int) -> None:
         state, size = self._states[sequence], self._block_size
-        self._name(snapshot, sequence.hashes(size)[at // size - 1], depth=0)  # never unsampled
+        self._name(snapshot, [sequence.hashes(size)[at // size - 1]], depth=0)  # never unsampled
         self._pool.release(state.snapshot)
         state.snapshot, state.snapshot_at = snapshot, at
 
@@ -162,7 +162,7 @@ class StateGroup(CacheGroup):
         return is_there and self._states[sequence].slot is not None
 
     def _snapshot(self, sequence: Holding, depth: int) -> list[int]:
-        return self._find(sequence.hashes(self._block_size)[depth - 1]) if depth else []
+        return self._find([sequence.hashes(self._block_size)[depth - 1]]) if depth else []
 
     def _last_boundary(self, sequence: Holding) -> int:
         tokens = max(sequence.reusable, len(sequence.tokens) - 1)

@@ -5,6 +5,7 @@ and whatever stores or moves blocks does the same for them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle, takewhile
 
 from ..protocol.groups import Group, Groups
 from ..protocol.hashing import BlockHash
@@ -24,10 +25,22 @@ class TailNames:
         self.pages, self.reach, self.are_indexed = group.pages, group.reach, are_indexed
         serials = range(first_serial, first_serial + group.pages)
         self._endings = [serial.to_bytes(_SERIAL_BYTES) for serial in serials]
+        self.parent = self._endings[0]  # of all of them in a pool, which thereby counts them
 
-    def __call__(self, block: BlockHash) -> list[BlockHash]:
-        stem = tail_stem(block)
-        return [stem + ending for ending in self._endings]
+    def __call__(self, blocks: Sequence[BlockHash]) -> Iterator[BlockHash]:
+        return (stem + ending for stem in map(tail_stem, blocks) for ending in self._endings)
+
+    def resume_depth(
+        self, chain: Sequence[BlockHash], depth: int, holds: Callable[[BlockHash], bool]
+    ) -> int:
+        """The most blocks, up to `depth`, after which this group has all that it needs."""
+        unseen = depth
+        while (first := max(depth - self.reach, 0)) < unseen:
+            held = len(list(takewhile(holds, self(chain[first:unseen])))) // self.pages
+            if first + held < unseen:  # every prefix from there to `depth` needs what is missing
+                depth = first + held
+            unseen = first
+        return depth
 
 
 class Tails:
@@ -38,7 +51,6 @@ class Tails:
             self.names.append(TailNames(group, serial, are_indexed=group is groups[-1]))
             serial += group.pages
         self._block_size = block_size
-        self._owners = [index for index, group in enumerate(groups) for _ in range(group.pages)]
         self._unit = block_size if any(group.kind == "state" for group in groups) else 1
 
     def __bool__(self) -> bool:
@@ -50,13 +62,10 @@ class Tails:
 
     def resume_depth(self, chain: Sequence[BlockHash], holds: Callable[[BlockHash], bool]) -> int:
         """How many of the blocks make the longest prefix that has its tail."""
-        depth = len(chain)
-        block, farthest = depth - 1, max((names.reach for names in self.names), default=0)
-        while block >= max(depth - farthest, 0):
-            needed = (names for names in self.names if block >= depth - names.reach)
-            if not all(all(map(holds, names(chain[block]))) for names in needed):
-                depth = block  # every prefix from here to `depth` needs what is missing
-            block -= 1
+        depth, agreed, groups = len(chain), 0, cycle(reversed(self.names))
+        while depth and agreed < len(self.names):
+            found = next(groups).resume_depth(chain, depth, holds)
+            depth, agreed = found, agreed + 1 if found == depth else 1
         return depth
 
     def walk(self, start: int, tokens: int) -> Iterator[tuple[int, int]]:
@@ -72,13 +81,8 @@ class Tails:
 
     def of_prefix(self, chain: Sequence[BlockHash]) -> Iterator[BlockHash]:
         for group, block in self.walk(0, len(chain) * self._block_size):
-            yield from self.names[group](chain[block])
-
-    def group_of(self, name: BlockHash) -> int | None:
-        """Right but for one block in many millions, so it will do for counting."""
-        serial = int.from_bytes(name[-_SERIAL_BYTES:])
-        return self._owners[serial] if serial < len(self._owners) else None
+            yield from self.names[group]([chain[block]])
 
     def of_block(self, block: BlockHash) -> Iterator[BlockHash]:
         for names in self.names:
-            yield from names(block)
+            yield from names([block])

@@ -1,6 +1,7 @@
 """A group that needs only a sequence's last blocks, and frees those that its window has passed."""
 
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..protocol.groups import Group
@@ -13,7 +14,7 @@ from .tails import TailNames
 @dataclass(slots=True)
 class _Span:
     first: int  # block
-    pages: list[int]  # block after block; replaced, never changed: steps share it
+    pages: "array[int]"  # block after block
     named: int  # the blocks before this one have their names
 
 
@@ -38,11 +39,10 @@ class WindowGroup(CacheGroup):
 
     def assign(self, sequence: Holding, depth: int, shared: int) -> None:
         self._pool.retain(cached := self._cached(sequence, depth))
-        self._spans[sequence] = _Span(max(depth - self._reach, 0), cached, depth)
+        self._spans[sequence] = _Span(max(depth - self._reach, 0), array("i", cached), depth)
 
     def reserve(self, sequence: Holding, depth: int) -> None:
-        span = self._spans[sequence]
-        span.pages = span.pages + self._pool.allocate(self._reserve(sequence, depth))
+        self._spans[sequence].pages.fromlist(self._pool.allocate(self._reserve(sequence, depth)))
 
     def forks_at(self, parent: Holding, tokens: int) -> int:
         return tokens if self._spans[parent].first <= self._first_needed(tokens) else 0
@@ -62,14 +62,14 @@ class WindowGroup(CacheGroup):
             at = (sequence.planned // self._block_size - span.first) * self._width
             own = self._pool.allocate(self._width)
             copies = list(zip(span.pages[at : at + self._width], own, strict=True))
-            span.pages = span.pages[:at] + own + span.pages[at + self._width :]
+            span.pages[at : at + self._width] = array("i", own)
         if missing := self._missing(span, end):
-            span.pages = span.pages + self._pool.allocate(missing)
+            span.pages.fromlist(self._pool.allocate(missing))
         return copies
 
     def place(self, sequence: Holding, end: int, drafts: int, places: Places) -> None:
         span = self._spans[sequence]
-        places.spans.append((span.first, span.pages))
+        places.spans.append((span.first, span.pages.tobytes()))
 
     def drop_drafts(self, sequence: Holding) -> None:
         self._keep_up_to(self._spans[sequence], len(sequence.tokens))
@@ -79,19 +79,18 @@ class WindowGroup(CacheGroup):
         if (full := sequence.computed // size) > span.named:
             hashes = sequence.hashes(size)
             full = min(full, len(hashes))  # one that has ended never learns its last token
-            for block in range(span.named, full):
-                self._name(self._slice(span, block, block + 1), hashes[block], depth=block)
+            self._name(self._slice(span, span.named, full), hashes[span.named : full], span.named)
             span.named = full
         # One token back, which is where a prompt's other choices fork.
-        if (passed := self._first_needed(sequence.computed - 1) - span.first) > 0:
+        if (passed := (sequence.computed - 1) // size - self._reach - span.first) > 0:
             self._pool.release(span.pages[: passed * self._width][::-1])  # the oldest goes first
             span.first, span.pages = span.first + passed, span.pages[passed * self._width :]
             self._reserve_a_chunk(sequence, span, sequence.computed)
 
-    def pages_of(self, sequence: Holding, block: int) -> list[int]:
+    def pages_of(self, sequence: Holding, block: int) -> Sequence[int]:
         return self._slice(self._spans[sequence], block, block + 1)
 
-    def landing(self, sequence: Holding, block: int, tokens: int) -> list[int]:
+    def landing(self, sequence: Holding, block: int, tokens: int) -> Sequence[int]:
         return self.pages_of(sequence, block - self._skipped(sequence, tokens))
 
     def land(self, sequence: Holding, tokens: int) -> None:
@@ -102,7 +101,7 @@ class WindowGroup(CacheGroup):
         self._keep_up_to(span, len(sequence.tokens))
         self._reserve_a_chunk(sequence, span, tokens)
 
-    def held(self, sequence: Holding) -> list[int]:
+    def held(self, sequence: Holding) -> Sequence[int]:
         return self._spans[sequence].pages
 
     def holders(self) -> Iterable[Holding]:
@@ -112,8 +111,7 @@ class WindowGroup(CacheGroup):
         self._pool.release(self._spans.pop(sequence).pages)
 
     def _cached(self, sequence: Holding, depth: int) -> list[int]:
-        hashes = sequence.hashes(self._block_size)[max(depth - self._reach, 0) : depth]
-        return [page for block in hashes for page in self._find(block)]
+        return self._find(sequence.hashes(self._block_size)[max(depth - self._reach, 0) : depth])
 
     def _reserve(self, sequence: Holding, depth: int) -> int:
         """Pages for the rest of a window and one chunk, which will also do for a fetched tail."""
@@ -124,7 +122,7 @@ class WindowGroup(CacheGroup):
         """What it has just freed is for its own prompt, before anyone else's."""
         end = min(len(sequence.tokens), start + self._chunk_blocks * self._block_size)
         free = self._pool.num_available // self._width * self._width
-        span.pages = span.pages + self._pool.allocate(min(self._missing(span, end), free))
+        span.pages.fromlist(self._pool.allocate(min(self._missing(span, end), free)))
 
     def _skipped(self, sequence: Holding, tokens: int) -> int:
         """The blocks between what it has and the tail at `tokens`, which need never come."""
@@ -139,12 +137,12 @@ class WindowGroup(CacheGroup):
     def _keep_up_to(self, span: _Span, tokens: int) -> None:
         kept = (self._blocks_for(tokens) - span.first) * self._width
         self._pool.release(span.pages[kept:])
-        span.pages = span.pages[:kept]
+        del span.pages[kept:]
 
     def _missing(self, span: _Span, end: int) -> int:
         return max((self._blocks_for(end) - span.first) * self._width - len(span.pages), 0)
 
-    def _slice(self, span: _Span, start: int, stop: int) -> list[int]:
+    def _slice(self, span: _Span, start: int, stop: int) -> "array[int]":
         return span.pages[(start - span.first) * self._width : (stop - span.first) * self._width]
 
     def _first_needed(self, tokens: int) -> int:

@@ -5,7 +5,6 @@ from typing import Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ...cache.group import Places
 from ...kernels.backend import GroupTables
@@ -13,8 +12,6 @@ from ...kernels.device import pinned
 from ...protocol.groups import pages_a_block
 from ...scheduling.settings import SchedulerSettings
 from ...scheduling.step import Chunk, Step
-
-Ints = NDArray[np.int32]
 
 
 class GroupBuffers:
@@ -37,7 +34,6 @@ class GroupBuffers:
         self._slots, self._context_lens, self._starts = map(np.reshape, on_host, shapes)
         slots, context_lens, starts = map(torch.reshape, on_device, shapes)
         self.tables = GroupTables(slots, context_lens, starts, block_table)
-        self._rows: dict[int, tuple[list[int], Ints]] = {}  # of the last step, by their list's id
 
     def load(self, step: Step) -> None:
         places = [chunk.places or self._scratch(chunk) for chunk in step.chunks]
@@ -46,19 +42,18 @@ class GroupBuffers:
         owners = np.repeat(np.arange(len(places)), counts)
         positions = np.arange(len(owners)) + (ends - last_rows)[owners]
         size, row, used = self._settings.block_size, 0, 0
-        before, self._rows = self._rows, {}
         for group, width in enumerate(self._widths):
-            firsts = np.array([each.spans[group][0] for each in places])
-            tables = [self._by_column(each.spans[group][1], width, before) for each in places]
-            sizes = np.array([len(table) for table in tables])
-            np.concatenate(tables, out=self._table[used : used + sizes.sum()])
-            starts = used + sizes.cumsum() - sizes + np.arange(width)[:, None] * (sizes // width)
+            first_blocks, spans = zip(*(each.spans[group] for each in places), strict=True)
+            by_block = np.frombuffer(b"".join(spans), np.int32).reshape(-1, width)
+            self._table[used : used + by_block.size].reshape(width, -1)[:] = by_block.T
+            firsts, sizes = np.array(first_blocks), np.array([*map(len, spans)]) // (4 * width)
+            starts = used + sizes.cumsum() - sizes + np.arange(width)[:, None] * len(by_block)
             pages = self._table[starts[:, owners] + positions // size - firsts[owners]]
             own = slice(row, row + width)
             self._slots[own, : len(owners)] = pages * size + positions % size
             self._context_lens[own, : len(places)] = ends - firsts * size
             self._starts[own, : len(places)] = starts
-            row, used = row + width, used + int(sizes.sum())
+            row, used = row + width, used + by_block.size
         if self._has_state:
             self._load_states(places, last_rows.tolist())
         if not self._buffer.is_cpu:
@@ -73,22 +68,13 @@ class GroupBuffers:
         self._slots[-1, : len(writes)] = writes
         self._starts[-1, : len(places)] = [-1 if p.read < 0 else first + p.read for p in places]
 
-    def _by_column(
-        self, pages: list[int], width: int, before: dict[int, tuple[list[int], Ints]]
-    ) -> Ints:
-        """A stream gets a new list of pages only now and then, so most are converted already."""
-        known = before.get(id(pages))
-        known = known or (pages, np.array(pages, np.int32).reshape(-1, width).T.ravel())
-        self._rows[id(pages)] = known
-        return known[1]
-
     def _scratch(self, chunk: Chunk) -> Places:
         """For a trial step, which has no manager. Running it twice gives the same result."""
         settings, places, column = self._settings, Places(), 1
         for width in self._widths:
             columns = range(column, column := column + width)
             firsts = [each * settings.num_blocks for each in columns]
-            places.spans.append((0, [first + block for block in chunk.blocks for first in firsts]))
+            places.spans.append((0, np.add.outer(chunk.blocks, firsts).astype(np.int32).tobytes()))
         if slots := settings.state_slots:
             read, write = ((2 * chunk.sequence + at % 2) % slots for at in (chunk.start, chunk.end))
             places.read, places.writes = read if chunk.start else -1, [write]

@@ -56,10 +56,11 @@ def test_a_planted_fault_is_caught_with_its_seed(monkeypatch, owner, method, fau
             simulate(seed)
 
 
-def name_a_snapshot_a_block_early(group, pages, block, depth, name=StateGroup._name):
+def name_a_snapshot_a_block_early(group, pages, blocks, depth, name=StateGroup._name):
+    (block,) = blocks
     chains = (sequence.hashes(4) for sequence in group._states)
     chain = next(chain for chain in chains if block in chain)
-    name(group, pages, chain[max(chain.index(block) - 1, 0)], depth)
+    name(group, pages, [chain[max(chain.index(block) - 1, 0)]], depth)
 
 
 def fetch_only_part_of_a_tail(cache, sequence, tokens, landing=GroupedManager.landing):

@@ -6,6 +6,7 @@ from random import Random
 import pytest
 
 from batonkv.cache import states
+from batonkv.cache.tails import Tails
 from batonkv.protocol.groups import Group
 from support.driver import Driver, tokens
 from support.tags import GROUP_KINDS, random_groups
@@ -43,6 +44,17 @@ def test_no_page_or_slot_is_lost_or_misread_and_every_request_ends(monkeypatch):
         seen.update(preempted=scheduler.preemptions, drafts=scheduler.drafter.accepted)
         seen.update(hits=driver.counts.prompt["local"])
     assert all(seen.values()), seen
+
+
+def test_the_resume_point_is_the_longest_prefix_with_its_whole_tail():
+    for seed in range(300):
+        random = Random(seed)
+        tails = Tails(random_groups(random, random.choice(GROUP_KINDS)), block_size=1)
+        chain = [random.randbytes(32) for _ in range(random.randrange(20))]
+        pages = (name for block in chain for name in tails.of_block(block))
+        held = {name for name in pages if random.random() < 0.9}
+        whole = (d for d in range(len(chain) + 1) if held.issuperset(tails.of_prefix(chain[:d])))
+        assert tails.resume_depth(chain, held.__contains__) == max(whole)
 
 
 def hits(driver, prompt, max_tokens=1, **sampling):

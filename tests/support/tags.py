@@ -95,7 +95,8 @@ class TagModel:
         return states
 
     def _run_windows(self, chunk, states):
-        for group, (first, pages) in zip(self._paged, chunk.places.spans, strict=True):
+        for group, (first, packed) in zip(self._paged, chunk.places.spans, strict=True):
+            pages = memoryview(packed).cast("i")
             oldest = max(chunk.start - group.reach * self._size, 0)
             assert first * self._size <= oldest, "a wrong window: it has lost its oldest block"
             for position, column in product(range(oldest, chunk.end), range(group.pages)):
