@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -52,8 +53,11 @@ class KvMemory:
 
         def copy_each() -> None:
             with self._copy_stream.current():
-                for source, target in zip(sources, targets, strict=True):
-                    next(self.runs([target])).copy_(next(self.runs([source])))
+                places = iter(targets)  # by runs, since one head of a page may be only 16 KiB
+                for rest in self.runs(sources):
+                    for run in self.runs(list(islice(places, len(rest) // self.block_bytes))):
+                        run.copy_(rest[: len(run)])
+                        rest = rest[len(run) :]
 
         await asyncio.to_thread(copy_each)
 

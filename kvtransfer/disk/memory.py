@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing
-from itertools import groupby
+from itertools import chain, groupby
 
 import torch
 from torch import Tensor
@@ -85,5 +85,6 @@ class DiskMemory(KvMemory):
 
     def _save(self, sources: list[int], targets: list[int]) -> None:
         with self._copy_stream.current():
-            for source, target in zip(sources, targets, strict=True):
-                self._file.write(target - self._first, next(self.runs([source])).cpu().numpy().data)
+            runs = (run.cpu().numpy().reshape(-1, self.block_bytes) for run in self.runs(sources))
+            for unit, target in zip(chain.from_iterable(runs), targets, strict=True):
+                self._file.write(target - self._first, unit.data)
