@@ -3,10 +3,13 @@
 import pytest
 import torch
 
+from batonkv.checkpoint.adapter import Adapter
 from batonkv.protocol.generation import Request, Sampling
+from support.adapters import save_adapter
 from support.batch_run import BatchRun
+from support.families import save_family
 from support.models import ids
-from support.nodes import scored_request, with_nodes
+from support.nodes import scored_request, small_engine, with_nodes
 from support.toy_hybrid import save_toy_hybrid, toy_engine
 
 
@@ -74,3 +77,25 @@ def test_a_hand_off_is_at_the_last_block_boundary(folder, engine, check, length,
         assert decode.prompt_tokens("fetched") == prefill.prompt_tokens("computed") == fetched
 
     with_nodes([toy_engine(folder), engine], scenario)
+
+
+@pytest.mark.parametrize(("family", "kv"), [("gemma3", "fp8"), ("mistral", "auto")])
+def test_freed_windows_answer_as_whole_ones_with_an_adapter_and_drafts(tmp_path, family, kv):
+    model = save_family(tmp_path / "model", family, num_hidden_layers=5)
+    adapter = Adapter.open(save_adapter(model, tmp_path / "adapter", target_modules=["k_proj"]))
+    few = dict.fromkeys([7, 8], 30.0)
+    sampling = Sampling(max_tokens=50, seed=0, logprobs=0, logit_bias=few)
+    requests = [
+        Request(
+            prompt=ids(90) + ids(7, seed), sampling=sampling, adapter=adapter.digest * (seed % 2)
+        )
+        for seed in range(4)
+    ]
+    scores = []
+    for whole in True, False:
+        settings = {"kv_cache_dtype": kv, "keep_whole_windows": whole, "speculative_tokens": 3}
+        run = BatchRun(small_engine(model, {"name": adapter}, **settings))
+        scores.append([[token.logprobs.chosen for token in each] for each in run(*requests)])
+        assert bool(run.scheduler.settings.groups) != whole
+        assert run.scheduler.drafter.accepted and run.scheduler.cache.counts.prompt["local"]
+    torch.testing.assert_close(*scores, rtol=0, atol=3e-4)

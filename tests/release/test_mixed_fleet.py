@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import batonkv
+from support.families import save_family
 from support.fleet import (
     Process,
     Server,
@@ -168,3 +169,29 @@ def test_a_released_node_serves_only_its_own_of_two_models(released, today, tmp_
         reply = front.wait_ready().complete(ids(40), model=str(second))
         assert_greedy(second, ids(40), token_ids(reply))
         assert front.post("/v1/completions", model=str(first), prompt="a").status_code == 503
+
+
+@pytest.mark.real
+@pytest.mark.timeout(PATIENT)
+def test_a_model_with_windows_goes_on_in_a_node_that_frees_them(released, today, tmp_path):
+    model, prompt = save_family(tmp_path / "model", "gemma3", num_hidden_layers=10), ids(200)
+    flags = "--kernels=reference", "--num-blocks=64", f"--step-timeout={PATIENT}"
+    port = free_port()
+
+    with ExitStack() as stack:
+        old = stack.enter_context(node("decode", model, *flags, env=released.env))
+        nodes = old, Server(f"http://127.0.0.1:{port}")
+        routing = f"--node-timeout={PATIENT}"
+        front = stack.enter_context(router(model, nodes, routing, env=released.env))
+        released.assert_runs(old.wait_ready())
+        wait_linked(front, 1)
+        stream = stack.enter_context(front.stream(prompt, TOKENS, temperature=1, seed=5)).read(9)
+        old.process.send_signal(signal.SIGSTOP)
+        new = stack.enter_context(node("decode", model, *flags, port=port, env=today.env))
+        new.wait_ready()
+        wait_linked(front, 2)
+        old.process.terminate()
+        old.process.send_signal(signal.SIGCONT)
+        assert_sampled(model, prompt, stream.read().tokens[0], 5)
+        assert new.prompt_tokens("computed") >= len(prompt) and not new.prompt_tokens("fetched")
+        assert old.process.wait() == 0
