@@ -55,8 +55,10 @@ def main(
         made = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         print(f"{model_type}, {made.num_parameters() / 1e6:.0f} million parameters")
         _save(made, Path(folder))
-        room = {"max_model_len": prompt_tokens + output_tokens, "max_num_seqs": 1}
-        llm = LLM(folder, threads=threads, num_blocks=room["max_model_len"] // 8 + 8, **room)
+        room = prompt_tokens + output_tokens
+        llm = LLM(
+            folder, threads=threads, num_blocks=room // 8 + 8, max_model_len=room, max_num_seqs=1
+        )
         wide = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         runs: dict[str, Callable[[list[int], int], None]] = {
             "batonkv, bfloat16": partial(_ours, llm),

@@ -79,7 +79,7 @@ class HybridKernels:
                 state += key * (strengths[row, :, :, None] * news)[:, :, None]
                 out[row] += (query * state).sum(2)
                 _save(state, states, batch, row)
-        return out.flatten(1).to(mixed.dtype)
+        return torch.flatten(out, 1).to(mixed.dtype)
 
     def gated_norm(self, scanned: Tensor, x: Tensor, layer: RecurrentLayer) -> Tensor:
         """An RMS norm on each span, with SiLU of the gates: after it in the delta rule."""
@@ -87,7 +87,7 @@ class HybridKernels:
         gates = functional.silu(_taken(x, layer, GATE, r.widths[2])).flatten(1)
         before, after = (1, gates) if r.delta_rule else (gates, 1)
         spans = (scanned.float() * before).unflatten(1, (-1, r.norm_span))
-        normed = spans * torch.rsqrt(spans.square().mean(2, keepdim=True) + layer.eps)
+        normed: Tensor = spans * torch.rsqrt(spans.square().mean(2, keepdim=True) + layer.eps)
         return (normed.flatten(1) * layer.gains * after).to(x.dtype)
 
     def without_gates(self, x: Tensor, heads: int, dim: int) -> Tensor:
@@ -97,7 +97,7 @@ class HybridKernels:
 
     def gate_heads(self, attended: Tensor, x: Tensor, heads: int, dim: int) -> Tensor:
         """`attended`, times the sigmoid of those gates."""
-        gates = x[:, : 2 * heads * dim].unflatten(1, (heads, 2, dim))[:, :, 1]
+        gates: Tensor = x[:, : 2 * heads * dim].unflatten(1, (heads, 2, dim))[:, :, 1]
         return attended * gates.sigmoid().flatten(1)
 
 

@@ -18,7 +18,7 @@ from .model import Model
 
 
 class Block(Protocol):
-    def __call__(self, residual: Tensor, update: Tensor | None, kv: Any, step: Pass) -> Tensor:
+    def __call__(self, residual: Tensor, update: Tensor | None, kv: Any, step: Pass, /) -> Tensor:
         """Takes and returns an update that is still to be added: the next norm does that too."""
 
 

@@ -125,7 +125,7 @@ class Gemma4Block:
         self._own = OwnEmbedding(loader, whole, index) if whole.per_layer_size else None
         self._gain = float(loader.weights.take(f"{name}.layer_scalar", 1))
 
-    def __call__(self, x: Tensor, embeddings: Tensor | None, kv: Tensor, step: Pass) -> Tensor:
+    def __call__(self, x: Tensor, embeddings: Tensor | None, kv: Tensor, step: Pass, /) -> Tensor:
         """The whole new state, since a layer ends by scaling it."""
         attended = self._attention(self._before_attention(x, step), kv, step)
         update = self._mlp(self._before_mlp(x, step, self._after_attention(attended, step)), step)
