@@ -15,6 +15,8 @@ SMALLEST_GROUP = 16
 FP4_VALUES = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 # A group's extreme goes to whichever of these rounds the group best: a tenth less squared error.
 _EXTREME_LEVELS = {"int8": (128, 127, 126), "int4": (8, 7.5, 8.5)}
+# bfloat16 would put an extreme half a level out in int8, and extremes are what a model feels most.
+_SCALE_TYPES = {"int8": torch.float16, "int4": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,8 @@ def _to_integers(weight: Tensor, element: Element, dtype: torch.dtype) -> Quanti
     def levels(scales: Tensor) -> Tensor:
         return groups.div(scales).nan_to_num_().round_().clamp_(-middle, middle - 1)
 
-    tried = torch.stack([(extremes / -level).bfloat16() for level in _EXTREME_LEVELS[element]])
+    tried = torch.stack([extremes / -level for level in _EXTREME_LEVELS[element]])
+    tried = tried.to(_SCALE_TYPES[element])
     errors = [levels(s).mul_(s).sub_(groups).norm(dim=2, keepdim=True) for s in tried.float()]
     scales = tried.gather(0, torch.stack(errors).min(dim=0, keepdim=True).indices)[0]
     codes = levels(scales.float()).add_(middle).to(torch.uint8).flatten(1)[:, :inputs]

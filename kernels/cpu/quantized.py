@@ -12,6 +12,7 @@ from .library import Library, words
 from .memory import HugePages
 
 _ROUND_DEPTH = 32
+_PANELS_AT_A_TIME = 8  # so that the copies on the way stay small
 _STREAM_GAP_BYTES = 5 * 64  # or the streams' starts would compete for one set of a cache
 _SCALE_TYPES = (
     torch.float32,
@@ -25,11 +26,10 @@ _SCALE_TYPES = (
 def pack_quantized(weight: Quantized, library: Library, memory: HugePages) -> tuple[Tensor, Tensor]:
     """The streams of codes, and a `Quantization`."""
     width, streams = library.panel_width, library.matrix_streams
-    padding = -weight.shape[0] % width
 
     def in_panels(rows: Tensor) -> Tensor:
         """[output, n] as [panel, n, column]"""
-        if padding:  # by bytes, since E8M0 has no zero
+        if padding := -len(rows) % width:  # by bytes, since E8M0 has no zero
             padded = functional.pad(rows.contiguous().view(torch.uint8), (0, 0, 0, padding))
             rows = padded.view(rows.dtype)
         return torch.unflatten(rows, 0, (-1, width)).mT
@@ -41,14 +41,16 @@ def pack_quantized(weight: Quantized, library: Library, memory: HugePages) -> tu
         return memory.zeros(tensor.shape, tensor.dtype).copy_(tensor)
 
     round_bytes = _ROUND_DEPTH * ELEMENT_BITS[weight.element] // 8
-    codes = functional.pad(weight.codes, (0, -weight.codes.shape[1] % round_bytes)).contiguous()
-    units = in_panels(codes if weight.element == "fp8" else codes.view(torch.int32))
-    shares = (
-        units.contiguous().view(torch.int32).view(-1, streams, round_bytes * width // streams // 4)
-    )
-    length = shares[:, 0].numel()
-    panels = memory.zeros([streams, length + _STREAM_GAP_BYTES // 4], torch.int32)
-    panels[:, :length].unflatten(1, (len(shares), -1)).copy_(shares.transpose(0, 1))
+    rounds = -(-weight.shape[0] // width) * -(-weight.shape[1] // _ROUND_DEPTH)
+    share = round_bytes * width // streams // 4
+    panels = memory.zeros([streams, rounds * share + _STREAM_GAP_BYTES // 4], torch.int32)
+    unfilled = panels[:, : rounds * share].unflatten(1, (rounds, share)).transpose(0, 1)
+    for rows in weight.codes.split(_PANELS_AT_A_TIME * width):
+        codes = functional.pad(rows, (0, -rows.shape[1] % round_bytes)).contiguous()
+        units = in_panels(codes if weight.element == "fp8" else codes.view(torch.int32))
+        shares = units.contiguous().view(torch.int32).view(-1, streams, share)
+        unfilled[: len(shares)] = shares
+        unfilled = unfilled[len(shares) :]
     fields = (
         get_args(Element).index(weight.element),
         weight.group,

@@ -69,7 +69,7 @@ def error(actual, expected):
 
 @every_form
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("outputs", "inputs"), [(5, 6), (128, 64), (67, 1102)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(5, 6), (700, 64), (67, 1102)])
 def test_a_product_is_that_of_the_dequantised_weights(backend, form, dtype, outputs, inputs):
     weight, bias = made_up(form, outputs, inputs, dtype), torch.randn(outputs)
     matrix, span = backend.pack(weight, bias), span_of(backend, weight)

@@ -63,7 +63,9 @@ def test_each_rounding_has_a_fingerprint_of_its_own(tiny_model):
     assert "int8" in plain.differences(others[0])
 
 
-@pytest.mark.parametrize(("value", "options"), [(torch.nan, None), (torch.inf, GENERAL)])
+@pytest.mark.parametrize(
+    ("value", "options"), [(torch.nan, None), (torch.inf, GENERAL), (1e9, None)]
+)
 def test_a_matrix_that_is_not_finite_is_named(tiny_model, tmp_path, value, options):
     def spoil(tensors):
         tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = value
