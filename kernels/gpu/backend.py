@@ -10,10 +10,12 @@ from ...common.errors import StartupError
 from ..backend import UNSCALED, Activation, Batch, Experts, Forward, KvScales, SamplingBatch
 from ..quantized import Quantized, Weight
 from ..reference import PlainMatrix, ReferenceBackend
-from . import attention, dequantize, product, rowwise, sampling, scaled
+from . import dequantize, product, rowwise, sampling, scaled
 from .attention import Scoring
+from .decode import decode_attention
 from .experts import mix_experts
 from .graphs import BucketedSteps, CudaRecorder
+from .prefill import prefill_attention
 
 
 class Chip(NamedTuple):
@@ -91,13 +93,13 @@ class TritonBackend(ReferenceBackend):
         # A lone prompt, or any batch of equal chunks, has no row for the decode kernel.
         equal = len(queries) == len(batch.context_lens) * batch.max_query_len
         if batch.max_query_len == 1 or not equal:
-            attention.decode_attention(out, queries, kv, batch, scoring, self._chip.processors)
+            decode_attention(out, queries, kv, batch, scoring, self._chip.processors)
         return out
 
     def _prefill(self, queries: Tensor, kv: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
         """Attention whose rows are undefined for sequences with one new token."""
         out = torch.empty_like(queries)
-        attention.prefill_attention(out, queries, kv, batch, scoring, self._chip.shared_bytes)
+        prefill_attention(out, queries, kv, batch, scoring, self._chip.shared_bytes)
         return out
 
     def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:

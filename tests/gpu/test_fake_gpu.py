@@ -30,7 +30,7 @@ from support.devices import ON_GPU
 from support.families import save_family
 from support.forms import FORMS
 
-attention = pytest.importorskip("batonkv.kernels.gpu.attention", reason="Triton is for Linux only")
+decode = pytest.importorskip("batonkv.kernels.gpu.decode", reason="Triton is for Linux only")
 pytestmark = pytest.mark.skipif(ON_GPU, reason="there is a real GPU to run these paths on")
 
 DEVICE, GIB = torch.device("lazy", 0), 2**30  # a build without CUDA cannot index "cuda" tensors
@@ -139,7 +139,7 @@ def gpu(monkeypatch):
     gpu = FakeGpu()
     for name, function in gpu.cuda_functions().items():
         monkeypatch.setattr(torch.cuda, name, function)
-    monkeypatch.setattr(type(attention._decode), "__getitem__", lambda *args: gpu.launcher(*args))
+    monkeypatch.setattr(type(decode._decode), "__getitem__", lambda *args: gpu.launcher(*args))
     monkeypatch.setattr(FakeTensor, "tolist", lambda tensor: gpu.read(tensor))
     monkeypatch.setattr(runner, "ThreadPoolExecutor", gpu.executor)
     monkeypatch.setattr(engine, "choose_device", lambda settings: (DEVICE, 0.9))
