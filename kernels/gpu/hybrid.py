@@ -1,5 +1,7 @@
 """A recurrent layer in Triton. No launch depends on where a step's sequences begin."""
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
@@ -15,6 +17,19 @@ _CHUNK = 16
 _BATCH = ["starts", "reads", "writes"]
 
 
+@dataclass(frozen=True)
+class _Convolution:
+    """The sizes that its two kernels are compiled for."""
+
+    width: int  # of a row of `x`
+    slot_stride: int
+    head_stride: int
+    dim: int
+    channels: int
+    taps: int
+    tile: int
+
+
 class TritonHybridKernels(HybridKernels):
     """The gates of attention stay with torch."""
 
@@ -25,12 +40,13 @@ class TritonHybridKernels(HybridKernels):
         ends = batch.query_starts[1:]
         owners = torch.searchsorted(ends, rows, right=True).clamp_(max=len(ends) - 1)
         shared = x, layer.columns, tails, batch.query_starts, batch.state_reads
-        sizes = x.shape[1], tails.stride(0), tails.stride(1), r.key_dim, channels, r.taps
+        strides = tails.stride(0), tails.stride(1)
         tile = min(_CHANNELS_PER_PROGRAM, triton.next_power_of_2(channels))
+        sizes = _Convolution(x.shape[1], *strides, r.key_dim, channels, r.taps, tile)
         tiles, weights = triton.cdiv(channels, tile), (layer.filters, layer.filter_biases)
-        _convolve[(len(x), r.heads, tiles)](out, owners, *weights, *shared, *sizes, tile)
+        _convolve[(len(x), r.heads, tiles)](out, owners, *weights, *shared, sizes)
         kept = triton.next_power_of_2(r.taps - 1)
-        _keep_tails[(len(ends), r.heads, tiles)](batch.state_writes, *shared, *sizes, tile, kept)
+        _keep_tails[(len(ends), r.heads, tiles)](batch.state_writes, *shared, sizes, kept)
         return out
 
     def scan(
@@ -64,89 +80,56 @@ class TritonHybridKernels(HybridKernels):
 
 
 @triton.jit
-def _sources(columns, head, channel, DIM: tl.constexpr):
+def _sources(columns, head, channel, S: tl.constexpr):
     """The columns of a head's query, key and values."""
-    part = tl.minimum(channel // DIM, 2)
-    return tl.load(columns + head * 6 + part) + channel - part * DIM
+    part = tl.minimum(channel // S.dim, 2)
+    return tl.load(columns + head * 6 + part) + channel - part * S.dim
 
 
 @triton.jit
-def _input(in_x, in_tail, row, start, slot, real, WIDTH, CHANNELS, TAPS):
+def _input(in_x, in_tail, row, start, slot, real, S: tl.constexpr):
     """A row's, or if it is before the sequence's first, from the tail."""
-    new = tl.load(in_x + row.to(tl.int64) * WIDTH, mask=real & (row >= start), other=0.0)
+    new = tl.load(in_x + row.to(tl.int64) * S.width, mask=real & (row >= start), other=0.0)
     is_old = real & (row < start) & (slot >= 0)
-    old = tl.load(in_tail + (row - start + TAPS - 1) * CHANNELS, mask=is_old, other=0.0)
+    old = tl.load(in_tail + (row - start + S.taps - 1) * S.channels, mask=is_old, other=0.0)
     return new.to(tl.float32) + old
 
 
 @triton.jit(do_not_specialize_on_alignment=_BATCH)
-def _convolve(
-    out,
-    owners,
-    filters,
-    biases,
-    x,
-    columns,
-    tails,
-    starts,
-    reads,
-    WIDTH: tl.constexpr,
-    SLOT_STRIDE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
-    DIM: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
-    TILE: tl.constexpr,
-):
+def _convolve(out, owners, filters, biases, x, columns, tails, starts, reads, S: tl.constexpr):
     row, head = tl.program_id(0), tl.program_id(1)
-    channel = tl.program_id(2) * TILE + tl.arange(0, TILE)
-    real, sequence = channel < CHANNELS, tl.load(owners + row)
+    channel = tl.program_id(2) * S.tile + tl.arange(0, S.tile)
+    real, sequence = channel < S.channels, tl.load(owners + row)
     start, slot = tl.load(starts + sequence), tl.load(reads + sequence).to(tl.int64)
     is_read = real & (row < tl.load(starts + sequence + 1))  # a spare row has no slot
-    in_x = x + _sources(columns, head, channel, DIM)
-    in_tail = tails + slot * SLOT_STRIDE + head * HEAD_STRIDE + channel
-    total = tl.load(biases + head * CHANNELS + channel, mask=real, other=0.0)
-    for tap in tl.static_range(TAPS):
-        at = row + tap + 1 - TAPS
-        value = _input(in_x, in_tail, at, start, slot, is_read, WIDTH, CHANNELS, TAPS)
-        total += value * tl.load(filters + (head * TAPS + tap) * CHANNELS + channel, real, 0.0)
-    place = (row.to(tl.int64) * tl.num_programs(1) + head) * CHANNELS + channel
+    in_x = x + _sources(columns, head, channel, S)
+    in_tail = tails + slot * S.slot_stride + head * S.head_stride + channel
+    total = tl.load(biases + head * S.channels + channel, mask=real, other=0.0)
+    for tap in tl.static_range(tl.constexpr(S.taps)):
+        value = _input(in_x, in_tail, row + tap + 1 - S.taps, start, slot, is_read, S)
+        total += value * tl.load(filters + (head * S.taps + tap) * S.channels + channel, real, 0.0)
+    place = (row.to(tl.int64) * tl.num_programs(1) + head) * S.channels + channel
     tl.store(out + place, total * tl.sigmoid(total), mask=real)
 
 
 @triton.jit(do_not_specialize_on_alignment=_BATCH)
-def _keep_tails(
-    writes,
-    x,
-    columns,
-    tails,
-    starts,
-    reads,
-    WIDTH: tl.constexpr,
-    SLOT_STRIDE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
-    DIM: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
-    TILE: tl.constexpr,
-    KEPT: tl.constexpr,
-):
+def _keep_tails(writes, x, columns, tails, starts, reads, S: tl.constexpr, KEPT: tl.constexpr):
     sequence, head = tl.program_id(0), tl.program_id(1)
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     if start == end:
         return
-    channel = tl.program_id(2) * TILE + tl.arange(0, TILE)[None, :]
+    channel = tl.program_id(2) * S.tile + tl.arange(0, S.tile)[None, :]
     token, slot = tl.arange(0, KEPT)[:, None], tl.load(reads + sequence).to(tl.int64)
-    real = (channel < CHANNELS) & (token < TAPS - 1)
-    in_x, own = x + _sources(columns, head, channel, DIM), tails + head * HEAD_STRIDE + channel
+    real = (channel < S.channels) & (token < S.taps - 1)
+    in_x, own = x + _sources(columns, head, channel, S), tails + head * S.head_stride + channel
     # Every row writes or only the last. The first may replace the old tail, so it goes last.
     first, row = tl.where(tl.load(writes + start) >= 0, start, end - 1), end - 1
     while row >= first:
-        at = row + token + 2 - TAPS
-        tail = _input(in_x, own + slot * SLOT_STRIDE, at, start, slot, real, WIDTH, CHANNELS, TAPS)
+        at = row + token + 2 - S.taps
+        tail = _input(in_x, own + slot * S.slot_stride, at, start, slot, real, S)
         tl.debug_barrier()
         target = tl.load(writes + row).to(tl.int64)
-        tl.store(own + target * SLOT_STRIDE + token * CHANNELS, tail, mask=real)
+        tl.store(own + target * S.slot_stride + token * S.channels, tail, mask=real)
         row -= 1
 
 

@@ -74,9 +74,11 @@ def _arguments(x: Tensor, weight: Weight, rows: int) -> dict[str, Any]:
     columns, warps = (64, 4) if rows < 128 else (128, 8)
     tiles = {"ROWS": rows, "COLUMNS": columns, "num_warps": warps, "num_stages": 3}
     depth = 128 // x.element_size()
+    stored: dict[str, Any] = {"codes": weight}
     if isinstance(weight, Quantized):
-        return tiles | tile_arguments(weight, 2 * depth if rows < 128 else depth)
-    return tiles | {"codes": weight, "INPUTS": weight.shape[1], "DEPTH": depth}
+        depth *= 2 if rows < 128 else 1
+        stored = tile_arguments(weight, depth)
+    return tiles | stored | {"INPUTS": weight.shape[1], "DEPTH": depth}
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -103,12 +105,7 @@ def _product(
     scales=None,
     zeros=None,
     row_scales=None,
-    ELEMENT: tl.constexpr = None,
-    GROUP: tl.constexpr = None,
-    SCALE_ROW_STRIDE: tl.constexpr = None,
-    SCALE_GROUP_STRIDE: tl.constexpr = None,
-    POWERS_OF_TWO: tl.constexpr = None,
-    SPAN: tl.constexpr = None,
+    T: tl.constexpr = None,
 ):
     # Rows and columns past the end read real ones, so that the loop needs no mask for them.
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -142,21 +139,7 @@ def _product(
         if scales is None:
             weights = load_columns(codes + weight_rows * INPUTS, tile * DEPTH, INPUTS, DEPTH)
         else:
-            weights = dequantized(
-                codes,
-                scales,
-                zeros,
-                weight_rows,
-                tile,
-                ELEMENT,
-                INPUTS,
-                GROUP,
-                SCALE_ROW_STRIDE,
-                SCALE_GROUP_STRIDE,
-                POWERS_OF_TWO,
-                SPAN,
-                DEPTH,
-            )
+            weights = dequantized(codes, scales, zeros, weight_rows, tile, T)
         total = tl.dot(weights.to(given.dtype), tl.trans(given), total, input_precision="ieee")
 
     if row_scales is not None:
