@@ -11,7 +11,7 @@ from .files import read_json
 from .general import GeneralConfig
 from .pooling import Pooling
 from .quantization import read_quantization
-from .reading import ConfigOptions, read_config
+from .reading import ConfigOptions, read_config, with_own_model_type
 from .schemes import Quantization
 
 
@@ -32,7 +32,7 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Path, options: ConfigOptions | None = None) -> "Checkpoint":
         options = options or ConfigOptions()
-        raw = options.overridden(read_json(folder / "config.json"))
+        raw = with_own_model_type(options.overridden(read_json(folder / "config.json")))
         generation_path = folder / "generation_config.json"
         generation = read_json(generation_path) if generation_path.exists() else {}
         quantization = read_quantization(folder, raw)

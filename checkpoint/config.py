@@ -26,6 +26,10 @@ class ExpertsConfig(msgspec.Struct, frozen=True):
         if self.per_token > self.count:
             raise ValueError("num_experts_per_tok must not be more than the number of experts")
 
+    def rows(self, name: str, active: bool) -> dict[str, int]:
+        used = self.per_token if active else self.count
+        return mlp_rows(f"{name}.0", used * self.intermediate_size)
+
 
 class ModelShape(msgspec.Struct, frozen=True):
     """The sizes that the kernels, the ranks and the KV pool go by."""
@@ -54,6 +58,12 @@ class ModelShape(msgspec.Struct, frozen=True):
 
     def layer_caches(self) -> tuple[LayerCache, ...]:
         return (Attended(self.num_key_value_heads, self.head_dim),) * self.num_hidden_layers
+
+    def attention_rows(self, queries: str, *stored: str) -> dict[str, int]:
+        """Of the hidden size, for these matrices and the output's."""
+        heads = dict.fromkeys([queries, "o_proj"], self.num_attention_heads)
+        heads |= dict.fromkeys(stored, self.num_key_value_heads)
+        return {f"self_attn.{matrix}": count * self.head_dim for matrix, count in heads.items()}
 
     def kv_bytes_per_token(self, dtype: KvDType) -> int:
         """Until a window passes it."""
@@ -99,13 +109,27 @@ class ModelConfig(ModelShape, frozen=True):
 
     def matrix_parameters(self, *, active: bool = False) -> int:
         """All but norms and biases. With `active`, only the experts that one token uses."""
-        heads = 2 * (self.num_attention_heads + self.num_key_value_heads)
-        rows = self.num_hidden_layers * (heads * self.head_dim + 3 * self.intermediate_size)
-        if experts := self.experts:
-            used = experts.per_token if active else experts.count
-            mixture = experts.count + 3 * used * experts.intermediate_size
-            rows += len(experts.layers) * (mixture - 3 * self.intermediate_size)
-        return (rows + self.vocab_size * (2 - self.tie_word_embeddings)) * self.hidden_size
+        return sum(self.matrices(active).values())
+
+    def matrices(self, active: bool = False) -> dict[str, int]:
+        """Parameters by module. The first expert stands for the others."""
+        ends = ["model.embed_tokens", "lm_head"][: 2 - self.tie_word_embeddings]
+        rows = dict.fromkeys(ends, self.vocab_size)
+        for index in range(self.num_hidden_layers):
+            own = self.layer_rows(index, active)
+            rows |= {f"model.layers.{index}.{module}": count for module, count in own.items()}
+        return {module: count * self.hidden_size for module, count in rows.items()}
+
+    def layer_rows(self, index: int, active: bool) -> dict[str, int]:
+        """Of the hidden size, by module."""
+        rows = self.attention_rows("q_proj", "k_proj", "v_proj")
+        if not (m := self.experts) or index not in m.layers:
+            return rows | mlp_rows("mlp", self.intermediate_size)
+        return rows | m.rows("mlp.experts", active) | {"mlp.gate": m.count}
+
+
+def mlp_rows(name: str, inner: int) -> dict[str, int]:
+    return {f"{name}.{matrix}_proj": inner for matrix in ("gate", "up", "down")}
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:

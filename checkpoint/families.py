@@ -51,7 +51,10 @@ def _windows(keys: Keys, slides: Callable[[int], bool]) -> Keys:
 
 def layer_windows(keys: Keys) -> tuple[int | None, ...]:
     """From a config that lists `layer_types`."""
-    return tuple(_windows(keys, lambda layer: False)["windows"])
+    windows = tuple(_windows(keys, lambda layer: False)["windows"])
+    if any(window is not None and window < 1 for window in windows):
+        raise ValueError("sliding_window must be a positive number")
+    return windows
 
 
 def _llama(keys: Keys) -> Keys:

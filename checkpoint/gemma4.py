@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .config import ModelConfig, ModelShape, llama_part
+from .config import ModelConfig, ModelShape, llama_part, mlp_rows
 from .families import layer_windows
 from .layer_caches import Attended, Borrowed, LayerCache
 from .mixture import MixtureConfig
@@ -69,17 +69,20 @@ class Gemma4Config(ModelConfig, frozen=True):
         for layer in self.layers:
             layer.check_ranks(size)
 
-    def matrix_parameters(self, *, active: bool = False) -> int:
-        rows = self.vocab_size * (2 - self.tie_word_embeddings)
-        for layer in self.layers:
-            stored = len(set(layer.matrices)) - 1
-            heads = 2 * layer.num_attention_heads + stored * layer.num_key_value_heads
-            rows += heads * layer.head_dim + 3 * (layer.intermediate_size + self.per_layer_size)
-            if experts := self.experts:
-                used = experts.per_token if active else experts.count
-                rows += experts.count + 3 * used * experts.intermediate_size
-        looked_up = 0 if active else self.vocab_size * self.per_layer_size * len(self.layers)
-        return rows * self.hidden_size + looked_up
+    def matrices(self, active: bool = False) -> dict[str, int]:
+        width = self.per_layer_size * len(self.layers)
+        return super().matrices(active) | {
+            "model.embed_tokens_per_layer": 0 if active else self.vocab_size * width,
+            "model.per_layer_model_projection": self.hidden_size * width,
+        }
+
+    def layer_rows(self, index: int, active: bool) -> dict[str, int]:
+        layer = self.layers[index]
+        rows = layer.attention_rows(*layer.matrices) | mlp_rows("mlp", layer.intermediate_size)
+        rows |= dict.fromkeys(["per_layer_input_gate", "per_layer_projection"], self.per_layer_size)
+        if m := self.experts:
+            rows |= m.rows("experts", active) | {"router.proj": m.count}
+        return rows
 
 
 _BY_LAYER = "head_dim", "num_key_value_heads", "intermediate_size"
@@ -90,7 +93,8 @@ def _rope(text: Any, kind: str) -> tuple[dict[str, Any], float]:
     rope = dict(text.rope_parameters.get(kind) or text.rope_parameters.get("full_attention") or {})
     if rope.get("rope_type") != "proportional":
         return rope, 1
-    share = rope.pop("partial_rotary_factor", 1)
+    if not 0 <= (share := rope.pop("partial_rotary_factor", 1)) <= 1:
+        raise ValueError("partial_rotary_factor must be between 0 and 1")
     return {"factor": 1} | rope | {"rope_type": "linear"}, share
 
 

@@ -16,14 +16,6 @@ class GptOssConfig(ModelConfig, frozen=True):
 def gpt_oss_config(config: Any) -> GptOssConfig:
     if min(clamp := (config.swiglu_limit, config.swiglu_alpha)) <= 0:
         raise ValueError("swiglu_limit and swiglu_alpha must be positive")
-    experts = MixtureConfig(
-        count=config.num_local_experts,
-        per_token=config.num_experts_per_tok,
-        intermediate_size=config.intermediate_size,
-        renormalize=True,
-        layers=tuple(range(config.num_hidden_layers)),
-        clamp=clamp,
-        biased=True,
-    )
+    experts = MixtureConfig.in_every_layer(config, clamp=clamp, biased=True)
     keys = config.to_dict() | {"hidden_act": "silu"}  # its class reads no other
     return replace(llama_part(keys, GptOssConfig), experts=experts, windows=layer_windows(keys))

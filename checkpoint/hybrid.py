@@ -75,9 +75,6 @@ class HybridConfig(ModelConfig, frozen=True):
                 "or groups of the recurrent layers evenly"
             )
 
-    def matrix_parameters(self, *, active: bool = False) -> int:
-        return sum(self.matrices(active).values())
-
     def matrices(self, active: bool = False) -> dict[str, int]:
         """Parameters by module, as they are published. The first expert stands for the others."""
         assert self.recurrence
@@ -156,6 +153,8 @@ def _qwen_experts(keys: dict[str, Any]) -> MixtureConfig | None:
     if not keys.get("num_experts"):
         return None
     step, dense = keys.get("decoder_sparse_step", 1), keys.get("mlp_only_layers") or ()
+    if step < 1:
+        raise ValueError("decoder_sparse_step must be positive")
     return MixtureConfig(
         count=keys["num_experts"],
         per_token=keys["num_experts_per_tok"],

@@ -1,6 +1,6 @@
 """How a lineage's mixture of experts differs from Mixtral's."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -26,10 +26,18 @@ class MixtureConfig(ExpertsConfig, frozen=True):
         super().__post_init__()
         if min(self.count, self.per_token, self.intermediate_size) < 1:
             raise ValueError("the experts' number, size and number for a token must be positive")
+        if self.shared_size < 0 or (self.latent_size is not None and self.latent_size < 1):
+            raise ValueError("the shared experts' size, or moe_latent_size, is out of range")
         if not 0 < self.kept_groups <= self.groups or self.count % self.groups:
             raise ValueError("n_group must divide the experts, and be at least topk_group")
         if self.per_token > self.kept_groups * self.count // self.groups:
             raise ValueError("topk_group leaves fewer experts than num_experts_per_tok")
+
+    @classmethod
+    def in_every_layer(cls, config: Any, **fields: Any) -> "MixtureConfig":
+        """From a config of transformers that has Mixtral's keys."""
+        sizes = config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
+        return cls(*sizes, True, tuple(range(config.num_hidden_layers)), **fields)
 
     @classmethod
     def of(cls, experts: ExpertsConfig) -> "MixtureConfig":

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .config import ModelConfig, llama_part
+from .config import ModelConfig, llama_part, mlp_rows
 from .mixture import MixtureConfig
 
 
@@ -33,11 +33,11 @@ class PartlyRotaryConfig(ModelConfig, frozen=True):
         layers = range(self.num_hidden_layers, self.num_hidden_layers + self.draft_layers)
         return rf"^model\.layers\.({'|'.join(map(str, layers))})\."
 
-    def matrix_parameters(self, *, active: bool = False) -> int:
-        total = super().matrix_parameters(active=active)
-        if isinstance(experts := self.experts, MixtureConfig):
-            total += len(experts.layers) * 3 * experts.shared_size * self.hidden_size
-        return total
+    def layer_rows(self, index: int, active: bool) -> dict[str, int]:
+        rows = super().layer_rows(index, active)
+        if isinstance(m := self.experts, MixtureConfig) and index in m.layers:
+            rows |= mlp_rows("mlp.shared_experts", m.shared_size)
+        return rows
 
 
 def glm4_moe_config(config: Any) -> PartlyRotaryConfig:
@@ -64,14 +64,7 @@ def glm4_moe_config(config: Any) -> PartlyRotaryConfig:
 
 
 def minimax_m2_config(config: Any) -> PartlyRotaryConfig:
-    experts = MixtureConfig(
-        count=config.num_local_experts,
-        per_token=config.num_experts_per_tok,
-        intermediate_size=config.intermediate_size,
-        renormalize=True,
-        layers=tuple(range(config.num_hidden_layers)),
-        sigmoid=True,
-        corrected=True,
-    )
-    drafts = getattr(config, "num_mtp_modules", None) or 0
+    experts = MixtureConfig.in_every_layer(config, sigmoid=True, corrected=True)
+    if type(drafts := getattr(config, "num_mtp_modules", None) or 0) is not int:
+        raise ValueError("num_mtp_modules must be a whole number")
     return PartlyRotaryConfig.of(config, experts=experts, draft_layers=drafts)

@@ -1,5 +1,6 @@
 """Reading config.json for the first tier that can serve it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -9,8 +10,12 @@ import msgspec
 from ..common.errors import StartupError
 from .config import ModelConfig, parse_config
 from .families import FAMILIES, architectures
-from .general import GeneralConfig, own_class, read_general
+from .general import GeneralConfig, own_class, read_general, transformers_config
+from .hybrid import HYBRID_CONFIGS
+from .lineages import LINEAGE_CONFIGS
 from .rope import NotTunedError
+
+LINEAGES: dict[str, Callable[[Any], ModelConfig]] = {**LINEAGE_CONFIGS, **HYBRID_CONFIGS}
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,24 @@ class ConfigOptions:
             and isinstance(raw.get(key), dict)
         }
         return raw | self.hf_overrides | nested
+
+
+def with_own_model_type(raw: dict[str, Any]) -> dict[str, Any]:
+    """A lineage is read by its own class, as on the general tier.
+
+    Early copies of MiniMax-M2 have the type of another model, whose class drops their `rotary_dim`.
+    """
+    named = raw.get("architectures")
+    if not any(named == [name] for name in LINEAGES):
+        return raw
+    import transformers
+
+    stem, classes = architectures(raw)[0].partition("For")[0], transformers.CONFIG_MAPPING
+    given = str(raw.get("model_type"))
+    if given not in classes or classes[given].__name__.startswith(stem):
+        return raw
+    own = getattr(transformers, f"{stem}Config", None)
+    return raw | {"model_type": own.model_type} if own else raw
 
 
 def read_config(
@@ -54,4 +77,14 @@ def _read(folder: Path, raw: dict[str, Any], options: ConfigOptions) -> ModelCon
             return parse_config(raw)
         except NotTunedError as error:
             why_not_tuned = str(error)
-    return read_general(folder, raw, options.trust_remote_code, why_not_tuned)
+    # Their makers' recipes pass the flag, for code that is older than transformers' class.
+    trusted = options.trust_remote_code and (bool(why_not_tuned) or not _is_tuned_lineage(raw))
+    return read_general(folder, raw, trusted, why_not_tuned)
+
+
+def _is_tuned_lineage(raw: dict[str, Any]) -> bool:
+    try:
+        configure = LINEAGES.get(architectures(raw)[0])
+        return bool(configure and configure(transformers_config(raw)))
+    except ValueError:
+        return False

@@ -84,10 +84,17 @@ class Quantization:
 
     def expected(self, module: str) -> Scheme | None:
         """From the config alone. None if the module should be stored unquantised."""
-        left = EMBEDDING, ROUTER, *self.unquantised
-        if module not in self.named and any(pattern.match(module) for pattern in left):
+        names, left = _spellings(module), (EMBEDDING, ROUTER, *self.unquantised)
+        is_left = any(pattern.match(name) for pattern in left for name in names)
+        if is_left and self.named.keys().isdisjoint(names):
             return None
-        return self.scheme_of(module)
+        return next(filter(None, map(self.scheme_of, names)), None)
 
     def __str__(self) -> str:
         return f"{self.method} ({', '.join(dict.fromkeys(map(str, self.schemes))) or 'KV only'})"
+
+
+def _spellings(module: str) -> list[str]:
+    """Of one of our names: as it is, inside a multimodal wrapper, and as Mixtral has it."""
+    wrapped = re.sub(r"^model\.", "model.language_model.", module), f"language_model.{module}"
+    return [module, *wrapped, module.replace(".mlp.", ".block_sparse_moe.")]

@@ -16,6 +16,7 @@ import transformers
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.config import ModelShape
 from ...checkpoint.general import GeneralConfig
+from ...checkpoint.reading import LINEAGES
 from ...common.errors import StartupError
 from ...kernels.reference import ReferenceBackend
 from ...kernels.selfcheck import KernelUses
@@ -43,7 +44,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 def general_blueprint(checkpoint: Checkpoint, dummy: bool, why_not_tuned: str) -> Blueprint:
     config = checkpoint.config
     assert isinstance(config, GeneralConfig)
-    with _refusing(checkpoint), _on_one_thread():
+    with _refusing(checkpoint, why_not_tuned), _on_one_thread():
         source = ModelClass.of(checkpoint, config.own_code)
         network = hollow(source)
         survey = survey_of(network, config.max_position_embeddings)
@@ -124,7 +125,7 @@ def _on_one_thread() -> Iterator[None]:
 
 
 @contextmanager
-def _refusing(checkpoint: Checkpoint) -> Iterator[None]:
+def _refusing(checkpoint: Checkpoint, why_not_tuned: str = "") -> Iterator[None]:
     try:
         yield
     except (StartupError, torch.OutOfMemoryError):
@@ -134,4 +135,6 @@ def _refusing(checkpoint: Checkpoint) -> Iterator[None]:
         reason = " ".join(str(error).split())[:300]
         if not isinstance(error, UnservableError):
             reason = f"running its class raised {type(error).__name__}: {reason}"
+        if why_not_tuned and checkpoint.architecture in LINEAGES:
+            reason += f". It is on the general tier because: {why_not_tuned}"
         raise StartupError(f"{checkpoint.architecture} cannot be served: {reason}") from None
