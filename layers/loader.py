@@ -48,9 +48,9 @@ class Loader:
     def floats(self, name: str, width: int) -> Tensor:
         return self.weights.take(name, width).to(self.backend.device, torch.float32)
 
-    def projection(self, *parts: Part, has_bias: bool = False) -> Projection:
+    def projection(self, *parts: Part, has_bias: bool = False, use: Use = "layer") -> Projection:
         """One that an adapter may change."""
-        self.adaptable.append(self.fixed_projection(*parts, has_bias=has_bias))
+        self.adaptable.append(self.fixed_projection(*parts, has_bias=has_bias, use=use))
         return self.adaptable[-1]
 
     def fixed_projection(

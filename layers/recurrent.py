@@ -47,7 +47,7 @@ class _Reader:
         self._own = replace(whole, heads=heads, value_heads=heads * whole.values_a_key)
 
     def delta_rule(self) -> _Read:
-        """The rates have a product of their own, as quantised checkpoints leave them alone."""
+        """The rates have a product of their own, which like a router is never quantised."""
         r, project = self._own, self._loader.projection
         in_x, members = [*r.widths, r.widths[2]], r.values_a_key
         if self._loader.weights.has(f"{self._name}.in_proj_qkvz.weight"):  # head after head
@@ -62,7 +62,7 @@ class _Reader:
             columns = planar_columns(in_x, [members] * 2, r.heads)
         gains = self._loader.floats(f"{self._name}.norm.weight", r.value_dim).repeat(r.value_heads)
         layer = self._layer(columns[:, [0, 1, 2, 3, 5, 4]], [0, 1, 2], None, gains)
-        return project(*inputs), project(*rates), layer
+        return project(*inputs), project(*rates, use="router"), layer
 
     def mamba(self) -> _Read:
         """It stores gates, values, keys, queries and rates, in that order."""

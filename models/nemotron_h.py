@@ -25,10 +25,12 @@ class NemotronH(Decoder):
         return nemotron_config(config)
 
     def __init__(self, config: ModelConfig, weights: Weights, target: Target) -> None:
-        weights.skip(r"^mtp\.")  # a head that drafts
         self._trunk = "backbone" if weights.has("backbone.norm_f.weight") else "model"
         self.embedding_name, self.norm_name = f"{self._trunk}.embeddings", f"{self._trunk}.norm_f"
         super().__init__(config, weights, target)
+
+    def unused_tensors(self) -> str:
+        return r"^mtp\."  # a head that drafts
 
     def block(self, loader: Loader, index: int) -> Block:
         name = f"{self._trunk}.layers.{index}"

@@ -1,7 +1,6 @@
 """Qwen3.5 and Qwen3-Next: gated delta rule layers, with gated attention in every few."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -10,12 +9,10 @@ from ..checkpoint.config import ModelConfig
 from ..checkpoint.hybrid import HybridConfig, qwen_config
 from ..layers.gated_attention import GatedAttention
 from ..layers.linear import Pass
-from ..layers.loader import Loader, Target
+from ..layers.loader import Loader
 from ..layers.mlp import Mixture, Mlp
 from ..layers.norms import RmsNorm
 from ..layers.recurrent import RecurrentMixer
-from ..layers.rotary import rotary_table
-from ..layers.weights import Weights
 from .decoder import Block, Decoder
 
 
@@ -26,15 +23,8 @@ class Qwen35(Decoder):
     def configure(cls, config: Any) -> ModelConfig:
         return qwen_config(config)
 
-    def __init__(self, config: ModelConfig, weights: Weights, target: Target) -> None:
-        weights.skip(r"(^|\.)(mtp|visual)\.")  # a head that drafts, and the tower
-        super().__init__(config, weights, target)
-
-    @cached_property
-    def _angles(self) -> Tensor:
-        c = self.config
-        table = rotary_table(c.rope_parameters, c.rotary_dim or c.head_dim, self._max_model_len)
-        return table.to(self.backend.device)
+    def unused_tensors(self) -> str:
+        return r"(^|\.)(mtp|visual)\."  # a head that drafts, and the tower
 
     def block(self, loader: Loader, index: int) -> Block:
         c, name = self.config, f"model.layers.{index}"
@@ -43,7 +33,9 @@ class Qwen35(Decoder):
         if c.kinds[index] == "linear_attention":
             mixer = RecurrentMixer(loader, c, f"{name}.linear_attn")
         else:
-            mixer = GatedAttention(loader, c, f"{name}.self_attn", self._angles)
+            mixer = GatedAttention(
+                loader, c, f"{name}.self_attn", self.cos_sin(c.rope_parameters, c.rotary_dim)
+            )
         before_mlp = RmsNorm(loader, c, f"{name}.post_attention_layernorm")
         mlp = (
             Mixture(loader, c, c.experts, f"{name}.mlp")

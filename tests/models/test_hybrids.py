@@ -149,6 +149,12 @@ def test_a_config_that_cannot_run_says_why(model, tmp_path, changes, problem):
         tuned_config(Checkpoint.open(edited_copy(model, tmp_path, **changes)))
 
 
+@pytest.mark.parametrize("model", ["nemotron_h"], indirect=True)
+def test_a_refusal_names_the_setting_that_is_not_tuned(model, tmp_path):
+    with pytest.raises(StartupError, match=r"cannot be served: .* time_step_limit is not tuned"):
+        blueprint_of(Checkpoint.open(edited_copy(model, tmp_path, time_step_limit=[0.0, 5.0])))
+
+
 @pytest.mark.parametrize("model", ["qwen3_5_moe_text", "nemotron_h"], indirect=True)
 def test_published_quantised_forms_match_and_are_captured(model, tmp_path, caplog):
     """Qwen's is FP8 by blocks, but for the rates. Nemotron's is ModelOpt's NVFP4."""
@@ -181,3 +187,12 @@ def test_a_plan_needs_no_torch(model):
     hidden = "import sys; sys.modules['torch'] = None; from batonkv.cli.main import main; main()"
     printed = subprocess.check_output([sys.executable, "-c", hidden, "plan", model], text=True)
     assert "Cache groups" in printed and "state" in printed
+
+
+@ONLY_QWEN
+def test_rounding_leaves_the_rates_of_forgetting_alone(model):
+    blueprint = blueprint_of(Checkpoint.open(model), quantization="int4")
+    backend = choose_backend("reference", CPU, 1)
+    built = blueprint.build(Target(backend, torch.float32, 64, rounding="int4"))
+    plain = {p.parts[0].name for p in built.projections if torch.is_tensor(p.matrix.weight)}
+    assert plain == {f"model.layers.{index}.linear_attn.in_proj_b" for index in (0, 2)}
