@@ -28,6 +28,7 @@ _RENAMES = {
     r"^base_model\.model\.": "",
     r"^(language_model\.model|model\.language_model)\.": "model.",
     r"^language_model\.lm_head\.": "lm_head.",
+    r"^backbone\.(?=embeddings\.weight|layers\.|norm_f\.)": "model.",
     r"\.block_sparse_moe\.": ".mlp.",
     r"\.w1\.": ".gate_proj.",
     r"\.w2\.": ".down_proj.",

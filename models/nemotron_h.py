@@ -9,31 +9,26 @@ from ..checkpoint.config import ModelConfig
 from ..checkpoint.hybrid import HybridConfig, nemotron_config
 from ..layers.attention import Attention
 from ..layers.linear import Pass
-from ..layers.loader import Loader, Target
+from ..layers.loader import Loader
 from ..layers.mlp import Mixture, Mlp
 from ..layers.norms import RmsNorm
 from ..layers.recurrent import RecurrentMixer
-from ..layers.weights import Weights
 from .decoder import Block, Decoder
 
 
 class NemotronH(Decoder):
     config: HybridConfig
+    embedding_name, norm_name = "model.embeddings", "model.norm_f"
 
     @classmethod
     def configure(cls, config: Any) -> ModelConfig:
         return nemotron_config(config)
 
-    def __init__(self, config: ModelConfig, weights: Weights, target: Target) -> None:
-        self._trunk = "backbone" if weights.has("backbone.norm_f.weight") else "model"
-        self.embedding_name, self.norm_name = f"{self._trunk}.embeddings", f"{self._trunk}.norm_f"
-        super().__init__(config, weights, target)
-
     def unused_tensors(self) -> str:
         return r"^mtp\."  # a head that drafts
 
     def block(self, loader: Loader, index: int) -> Block:
-        name = f"{self._trunk}.layers.{index}"
+        name = f"model.layers.{index}"
         norm = RmsNorm(loader, self.config, f"{name}.norm")
         mixer = self._mixer(loader, self.config.kinds[index], f"{name}.mixer")
 

@@ -135,6 +135,16 @@ def test_an_adapter_reaches_the_recurrent_layers_and_the_gates(model, tmp_path):
     assert_same_logits(model, PROMPT, tokens, peft_reference(folder))
 
 
+@pytest.mark.parametrize("model", ["nemotron_h"], indirect=True)
+def test_an_adapter_need_not_call_the_layers_what_the_checkpoint_does(model, tmp_path):
+    folder = save_adapter(model, tmp_path, target_modules=["in_proj", "q_proj", "o_proj"])
+    adapter = Adapter.open(folder)
+    tokens = answer(
+        small_engine(model, {"name": adapter}), scored_request(PROMPT, adapter=adapter.digest)
+    )
+    assert_same_logits(model, PROMPT, tokens, peft_reference(folder))
+
+
 @ONLY_QWEN
 @pytest.mark.parametrize(
     ("changes", "problem"),
