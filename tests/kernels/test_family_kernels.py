@@ -5,7 +5,6 @@ import torch
 
 from batonkv.kernels.backend import Experts
 from batonkv.kernels.choice import choose_backend
-from batonkv.kernels.cpu.library import runnable_libraries
 from batonkv.kernels.reference import ReferenceBackend
 from batonkv.kernels.scattered import scattered_batch
 from batonkv.kernels.selfcheck import compare
@@ -17,16 +16,6 @@ from support.nodes import built_model
 CPU = torch.device("cpu")
 REFERENCE = ReferenceBackend(CPU)
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-
-
-@pytest.fixture(
-    scope="module", params=[*(f"cpu-{name}" for name in runnable_libraries()), "triton"]
-)
-def backend(request):
-    if request.param != "triton":
-        return choose_backend(request.param, CPU, 2)
-    pytest.importorskip("triton", reason="Triton is built for Linux only")
-    return choose_backend("triton", DEVICE, 1)
 
 
 @pytest.fixture(params=["float32", "half"])

@@ -8,27 +8,14 @@ import torch
 from batonkv.checkpoint.config import ModelShape
 from batonkv.checkpoint.mixture import MixtureConfig
 from batonkv.kernels.backend import Experts
-from batonkv.kernels.choice import choose_backend
-from batonkv.kernels.cpu.library import runnable_libraries
 from batonkv.kernels.mixture import Clamp, Routing
 from batonkv.kernels.reference import ReferenceBackend
 from batonkv.kernels.scattered import scattered_batch
 from batonkv.kernels.selfcheck import KernelUses, MismatchError, check_kernels, compare
-from support.devices import DEVICE
 
 CPU = torch.device("cpu")
 RIGHT = ReferenceBackend(CPU)
 COUNT, WIDTH, INNER = 12, 70, 21
-
-
-@pytest.fixture(
-    scope="module", params=[*(f"cpu-{name}" for name in runnable_libraries()), "triton"]
-)
-def backend(request):
-    if request.param != "triton":
-        return choose_backend(request.param, CPU, 2)
-    pytest.importorskip("triton", reason="Triton is built for Linux only")
-    return choose_backend("triton", DEVICE, 1)
 
 
 def values(ops, *shape):
