@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from ..checkpoint.cache_layout import CacheLayout, cache_layout
 from ..checkpoint.config import DTYPE_BYTES, DType, KvDType, ModelConfig, ModelShape
 from ..checkpoint.hybrid import HybridConfig
+from ..checkpoint.latent import LatentConfig
 from ..checkpoint.layer_caches import Attended
 from ..checkpoint.quantization import ROUNDED, Rounding
 from ..checkpoint.schemes import EMBEDDING, ROUTER, Quantization, Scheme
@@ -52,7 +53,11 @@ class ModelSizes:
         vocabulary = config.vocab_size * config.hidden_size * (2 - config.tie_word_embeddings)
         per_token = config.matrix_parameters(active=True) - vocabulary
         windows = tuple(each.window for each in config.layer_caches() if isinstance(each, Attended))
-        matrices = config.matrices() if isinstance(config, HybridConfig) else _matrices(config)
+        matrices = (
+            config.matrices()
+            if isinstance(config, HybridConfig | LatentConfig)
+            else _matrices(config)
+        )
         return cls(config, config.matrix_parameters(), per_token, windows, True, matrices)
 
     def weight_bytes(self, dtype: DType) -> int:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ..protocol.groups import EVERY_BLOCK, Group, Groups
 from .config import ModelShape
 from .layer_caches import Attended, LayerCache, Recurrent
@@ -39,11 +41,11 @@ class CacheLayout:
     def is_plain(self) -> bool:
         """Keys and values of one shape, for every token and layer."""
         shapes = {
-            (each.heads, each.dim, each.head_values) if isinstance(each, Attended) else None
+            replace(each, window=None) if isinstance(each, Attended) else None
             for each in self.layers
         }
         shape = shapes.pop()
-        return not (self.groups or shapes) and shape is not None and shape[2] == 2 * shape[1]
+        return not (self.groups or shapes) and shape is not None and shape.is_plain
 
     @property
     def note(self) -> str:

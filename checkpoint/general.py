@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from .families import Keys, architectures
+from .latent import LATENT_ARCHITECTURES, latent_config
 from .rope import Size
 
 # What remote code calls them. transformers' own classes know their aliases.
@@ -15,6 +16,7 @@ _VOCAB_KEYS = "padded_vocab_size", "vocab_size"
 _LENGTH_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"
 _USUAL_LENGTH = 2048
 _NOTES = "transformers_version", "_name_or_path", "dtype", "torch_dtype"
+_OTHER_NAMES = {"kimi_k2": "deepseek_v3"}  # of model types
 _OVERFLOW_FLOAT16 = "gemma2", "gemma3", "gemma4", "glm4"  # the beginnings of their model types
 
 
@@ -36,7 +38,10 @@ def read_general(folder: Path, raw: Keys, trusted: bool, why_not_tuned: str) -> 
     for key in "text_config", "rope_parameters", "rope_scaling":
         _object(raw, key)
     name, has_code = architectures(raw)[0], own_class(raw) is not None
-    native = name in dir(transformers) and raw.get("model_type") in transformers.CONFIG_MAPPING
+    # Their tokenizers may need --trust-remote-code, which must not cost them the tuned tier.
+    is_latent = has_code and not why_not_tuned and name in LATENT_ARCHITECTURES and _is_latent(raw)
+    has_class = name in dir(transformers) and _model_type(raw) in transformers.CONFIG_MAPPING
+    native = is_latent or has_class
     if has_code and not native and not trusted:
         raise ValueError(f"{name} is the checkpoint's own code, and needs --trust-remote-code")
     if not has_code and not native:
@@ -44,7 +49,7 @@ def read_general(folder: Path, raw: Keys, trusted: bool, why_not_tuned: str) -> 
             f"transformers {transformers.__version__} has no architecture {name} "
             f"with model_type {raw.get('model_type')!r}"
         )
-    own_code = has_code and trusted
+    own_code = has_code and trusted and not is_latent
     keys = raw | _object(raw, "text_config") if own_code else _text_keys(raw)
     if keys.get("is_encoder_decoder") or raw.get("is_encoder_decoder"):
         raise ValueError(f"{name} is an encoder-decoder; only decoders are served")
@@ -69,7 +74,8 @@ def transformers_config(raw: Keys) -> Any:
     from transformers import CONFIG_MAPPING
 
     try:
-        return CONFIG_MAPPING[raw["model_type"]].from_dict(decoded(raw))
+        model_type = _model_type(raw)
+        return CONFIG_MAPPING[model_type].from_dict(decoded(raw) | {"model_type": model_type})
     except Exception as error:  # its validators raise errors of several libraries
         raise ValueError(f"transformers refuses it: {' '.join(str(error).split())}") from None
 
@@ -79,6 +85,19 @@ def decoded(raw: Keys) -> Any:
     return json.loads(
         json.dumps(raw), object_hook=lambda d: float(d["__float__"]) if "__float__" in d else d
     )
+
+
+def _model_type(raw: Keys) -> str:
+    given = str(raw.get("model_type"))
+    return _OTHER_NAMES.get(given, given)
+
+
+def _is_latent(raw: Keys) -> bool:
+    try:
+        latent_config(transformers_config(raw))
+    except ValueError:
+        return False
+    return True
 
 
 def _object(keys: Keys, name: str) -> Keys:

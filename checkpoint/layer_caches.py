@@ -15,6 +15,10 @@ class Attended(Struct, frozen=True):
     index_dim: int = 0  # of an indexer's keys
 
     @property
+    def is_plain(self) -> bool:
+        return self.planes == 2 and not self.index_dim
+
+    @property
     def head_values(self) -> int:
         return self.planes * self.dim + self.index_dim
 

@@ -5,6 +5,7 @@ from itertools import product
 
 from ..common.errors import StartupError
 from .config import ModelConfig, ModelShape
+from .latent import LatentConfig
 from .schemes import SMALLEST_GROUP, Scheme
 
 
@@ -12,7 +13,8 @@ def check_split(config: ModelShape, schemes: Sequence[Scheme], ranks: int) -> No
     """Ranks share the inputs of some matrices, and a group can be cut only at some of them."""
     if not isinstance(config, ModelConfig):  # a class's widths are known once it has loaded
         return
-    widths, experts = [config.num_attention_heads * config.head_dim], config.experts
+    value_dim = config.latent.v_head_dim if isinstance(config, LatentConfig) else config.head_dim
+    widths, experts = [config.num_attention_heads * value_dim], config.experts
     if experts:
         widths.append(experts.intermediate_size)
     if not experts or len(experts.layers) < config.num_hidden_layers:

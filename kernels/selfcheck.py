@@ -14,11 +14,13 @@ from torch import Tensor
 
 from ..checkpoint.config import ExpertsConfig, ModelConfig, ModelShape
 from ..checkpoint.hybrid import HybridConfig
+from ..checkpoint.latent import LatentConfig
 from ..checkpoint.layer_caches import Attended
 from ..checkpoint.mixture import MixtureConfig
 from .backend import FP8, UNSCALED, Activation, Backend, Experts, KvScales, SamplingBatch
 from .forms import Form
 from .hybrid_choice import hybrid_trials
+from .latent_choice import latent_trials
 from .mixture import Clamp, Routing
 from .quantized import Weight
 from .reference import ReferenceBackend
@@ -76,9 +78,12 @@ def check_kernels(
 
     usual = _TOLERANCE[dtype]
     agree((each.run() for each in both), usual)
-    for sizes in _kv_heads(uses.shape):
-        tolerance = _EIGHT_BIT_TOLERANCE if uses.fp8_kv else usual
-        agree([each.paged(block_size, *sizes) for each in both], tolerance)
+    tolerance = _EIGHT_BIT_TOLERANCE if uses.fp8_kv else usual
+    if isinstance(uses.shape, LatentConfig):
+        agree([each.latent(block_size, uses.shape) for each in both], tolerance)
+    else:
+        for sizes in _kv_heads(uses.shape):
+            agree([each.paged(block_size, *sizes) for each in both], tolerance)
     for form in uses.forms:
         tolerance = usual if dtype == torch.float32 else _EIGHT_BIT_TOLERANCE
         agree((each.quantized(form) for each in both), tolerance)
@@ -217,6 +222,10 @@ class _Trials:
         sources = torch.arange(blocks, device=self._device)
         ops.copy_blocks(pool, sources, sources + blocks)
         yield "copy_blocks", attend(kv[blocks:])
+
+    def latent(self, block_size: int, config: LatentConfig) -> Results:
+        dtype = FP8 if self._uses.fp8_kv else self._dtype
+        return latent_trials(self._ops, config, block_size, dtype, self._values, self._activations)
 
     def _sample(self) -> Tensor:
         def column(*values: float) -> Tensor:

@@ -7,6 +7,7 @@ from ..checkpoint.config import ModelConfig
 from ..checkpoint.families import FAMILIES
 from ..checkpoint.general import transformers_config
 from ..checkpoint.hybrid import QWEN_HYBRIDS
+from ..checkpoint.latent import LATENT_ARCHITECTURES
 from ..checkpoint.quantization import (
     QuantizationName,
     nearest_rounding,
@@ -19,6 +20,7 @@ from ..layers.formats.forms import forms_of
 from ..layers.loader import Target
 from ..layers.weights import RandomWeights, StoredWeights
 from .decoder import Decoder
+from .deepseek import Deepseek
 from .gemma3 import Gemma3
 from .gemma4 import Gemma4
 from .glm4_moe import Glm4Moe
@@ -42,6 +44,7 @@ TUNED: dict[str, type[Decoder]] = {
     "MiniMaxM2ForCausalLM": MiniMaxM2,
     **dict.fromkeys(QWEN_HYBRIDS, Qwen35),
     "NemotronHForCausalLM": NemotronH,
+    **dict.fromkeys(LATENT_ARCHITECTURES, Deepseek),
 }
 
 

@@ -34,14 +34,26 @@ def decode_attention(
     tiles = _tiles(heads // kv_heads, padded(dim) * queries.element_size())
     arguments = shared_arguments(queries, kv, batch, scoring, tiles)
     _decode[(kv_heads, sequences, splits)](partial, log_sums, min_span, **arguments)
+    merge(out, partial, log_sums, batch.query_starts, scoring.value_scale, scoring.sinks)
+
+
+def merge(
+    out: Tensor,
+    partial: Tensor,  # [sequence, head, span, dim]
+    log_sums: Tensor,
+    query_starts: Tensor,
+    value_scale: float = 1.0,
+    sinks: Tensor | None = None,
+) -> None:
+    sequences, heads, splits, dim = partial.shape
     _merge[(heads, sequences)](
         out,
         partial,
         log_sums,
-        batch.query_starts,
+        query_starts,
         splits,
-        scoring.value_scale,
-        scoring.sinks,
+        value_scale,
+        sinks,
         DIM=dim,
         PADDED_DIM=padded(dim),
         MAX_SPLITS=MAX_SPLITS,

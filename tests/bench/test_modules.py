@@ -7,9 +7,9 @@ from batonkv.bench import (
     adapters,
     disk,
     handoff,
-    hybrid,
     lookup,
     neighbours,
+    one_stream,
     paper,
     placement,
     router,
@@ -69,8 +69,9 @@ def test_the_hand_off_benchmark_runs(tiny_model, capsys):
 
 
 @pytest.mark.real
-def test_the_hybrid_benchmark_runs(capsys):
-    hybrid.main("nemotron_h", prompt_tokens=4, output_tokens=2, rounds=1)
+@pytest.mark.parametrize("model_type", ["nemotron_h", "deepseek_v32"])
+def test_the_benchmark_of_one_stream_runs(capsys, model_type):
+    one_stream.main(model_type, prompt_tokens=4, output_tokens=2, rounds=1)
     assert "transformers, float32" in capsys.readouterr().out
 
 

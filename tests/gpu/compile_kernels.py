@@ -3,7 +3,8 @@
 It is a program because Triton decides once, on import, whether it compiles or interprets.
 Usage: compile_kernels.py CAPABILITY CASE...
 A case is DTYPE:HEADS:KV_HEADS:DIM, with `:fp8` after it for such KV; or DTYPE:FORM, for weights;
-or DTYPE:delta or DTYPE:mamba, for a recurrent layer.
+or DTYPE:delta or DTYPE:mamba, for a recurrent layer;
+or DTYPE:latent:LINEAGE:HEADS, with `:fp8` after it for such a cache.
 """
 
 import json
@@ -26,6 +27,8 @@ from batonkv.kernels.gpu import scaled
 from batonkv.kernels.gpu.backend import Chip
 from batonkv.kernels.gpu.flash import FlashAttention, FlashBackend
 from batonkv.kernels.hybrid_choice import hybrid_kernels, trial_layer
+from batonkv.kernels.latent import Norm, Rotary
+from batonkv.kernels.latent_choice import latent_kernels
 from batonkv.kernels.mixture import Clamp, Routing
 from batonkv.kernels.reference import PlainMatrix
 from batonkv.kernels.scattered import scattered_batch
@@ -37,6 +40,12 @@ CHIPS = {80: Chip(108, 163 * 1024), 89: Chip(58, 99 * 1024), 90: Chip(132, 227 *
 RECURRENCES = {
     "delta": Recurrence(True, 16, 32, 128, 128, 4),
     "mamba": Recurrence(False, 8, 128, 128, 64, 4),
+}
+# The latent; a head's plain key and its value; the indexer's heads.
+LATENTS = {
+    "deepseek": (512, 128, 128, 64),
+    "glm": (512, 192, 256, 32),
+    "mistral": (256, 64, 128, 0),
 }
 LAYERS, BLOCK_SIZE, INNER, VOCAB = 32, 16, 14336, 128256
 
@@ -152,12 +161,43 @@ def launch_recurrence(backend, dtype, r, sequences, query):
     ops.gated_norm(scanned, x, layer)
 
 
+def launch_latent(backend, dtype, kv_dtype, lineage, heads, lengths):
+    (rank, plain, value, index_heads), ops = LATENTS[lineage], latent_kernels(backend)
+    batch, _ = scattered_batch(lengths)
+    matrices = ops.pack(*(torch.empty(heads, dim, rank, dtype=dtype) for dim in (plain, value)))
+
+    def rows(width):
+        return torch.empty(len(batch.slots), width, dtype=dtype)
+
+    def stored(norm, dim, start):
+        cache = torch.empty(len(batch.block_table) + 3, 2, BLOCK_SIZE, dim, dtype=kv_dtype)[:, 1]
+        ops.store(rows(dim), norm, Rotary(torch.empty(1, 64), True, dim, start), cache, batch)
+        return cache
+
+    latents, chosen = stored(Norm(rank, 1e-6), rank + 64, rank), None
+    turning = Rotary(torch.empty(1, 64), True, plain + 64, plain, torch.empty(1))
+    queries = ops.turn(rows(heads * turning.dim), turning, batch)
+    if index_heads:
+        keys = stored(Norm(128, 1e-6, torch.empty(2, 128)), 128, 0)
+        chosen = ops.choose(rows(index_heads * 128), rows(index_heads), keys, batch, 32)
+    ops.attend(queries, matrices, latents, batch, 0.1, chosen)
+
+
 def launches_of(backend, case):
     """Two functions: one launches every kernel of the case, and the other the same at new sizes."""
     name, *rest = case.split(":")
     dtype = getattr(torch, name)
     if rest == ["lineages"]:
         return tuple(partial(launch_lineages, backend, dtype, rows) for rows in (3, 16))
+    if rest[0] == "latent":
+        sizes = dtype, FP8 if rest[3:] else dtype, rest[1], int(rest[2])
+
+        def steps(*each):
+            for lengths in each:
+                launch_latent(backend, *sizes, lengths)
+
+        first = partial(steps, [(139, 139), (35, 35), (1, 1)], [(139, 1), (35, 1), (1, 1)])
+        return first, partial(steps, [(64, 1)], [(512, 16)] * 16, [(256, 128), (48, 1)])
     if recurrence := RECURRENCES.get(rest[0]):
         scan = partial(launch_recurrence, backend, dtype, recurrence)
         return partial(scan, 3, 5), lambda: (scan(1, 1), scan(16, 1), scan(4, 64))

@@ -22,6 +22,7 @@ SHAPES = {
 # Before Ada, a GPU has no FP8 instructions.
 EIGHT_BITS = ["bfloat16:32:8:128:fp8", "bfloat16:fp8 by blocks"]
 RECURRENT = {80: "bfloat16:mamba", 90: "bfloat16:delta"}
+LATENT = "bfloat16:latent:deepseek:16"
 
 
 def compile_for(capability, cases):
@@ -33,7 +34,7 @@ def compile_for(capability, cases):
 @pytest.fixture(scope="module")
 def reports():
     with ThreadPoolExecutor() as threads:
-        cases = [[*shapes, *EIGHT_BITS, RECURRENT[chip]] for chip, shapes in SHAPES.items()]
+        cases = [[*shapes, *EIGHT_BITS, RECURRENT[chip], LATENT] for chip, shapes in SHAPES.items()]
         return dict(zip(SHAPES, threads.map(compile_for, SHAPES, cases), strict=True))
 
 
@@ -84,3 +85,18 @@ def test_sinks_other_routers_and_the_largest_heads_fit(capability):
     assert {"_route", "_merge", "_prefill", "_rotate_and_store"} <= {k["kernel"] for k in kernels}
     assert [k for k in kernels if k["spilled_bytes"] or k["shared_bytes"] > limit] == []
     assert report["recompiled"] == []
+
+
+@pytest.mark.real
+def test_latent_attention_fits_and_uses_the_tensor_cores(capability):
+    shapes = (
+        "bfloat16:latent:deepseek:128",
+        "bfloat16:latent:glm:8:fp8",
+        "float16:latent:mistral:32",
+    )
+    report = compile_for(capability, shapes)
+    kernels, limit = report["kernels"], report["shared_limit"]
+    assert [k for k in kernels if k["spilled_bytes"] or k["shared_bytes"] > limit] == []
+    assert report["recompiled"] == []
+    products = [k for k in kernels if k["kernel"] in ("_attend_latents", "_score_tokens")]
+    assert len(products) == 5 and all(kernel["tensor_cores"] for kernel in products)

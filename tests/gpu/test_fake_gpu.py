@@ -29,6 +29,7 @@ from batonkv.scheduling.step import PENDING, Chunk, Sampled, SampleRequest, Scor
 from support.devices import ON_GPU
 from support.families import save_family
 from support.forms import FORMS
+from support.lineages import save_lineage
 
 decode = pytest.importorskip("batonkv.kernels.gpu.decode", reason="Triton is for Linux only")
 pytestmark = pytest.mark.skipif(ON_GPU, reason="there is a real GPU to run these paths on")
@@ -196,6 +197,23 @@ def test_steps_are_queued_without_waiting_and_small_ones_are_replayed(family, gp
     for result in first.result(), second.result(), long.result():
         assert [each.sequence for each in result.sampled if isinstance(each, Sampled)] == [0, 1, 2]
         assert result.seconds == 0.002
+
+
+@pytest.fixture(scope="module", params=["deepseek_v3", "glm_moe_dsa"])
+def latent(request, tmp_path_factory):
+    return save_lineage(tmp_path_factory.mktemp(request.param), request.param)
+
+
+@pytest.mark.real
+def test_latent_attention_is_replayed_and_queued_without_waiting(latent, gpu):
+    loaded, stream = load(latent), Chunk(0, 0, [5], [0], draw())
+    assert not loaded.fell_back
+    gpu.counts.clear()
+    loaded.runner.launch(Step([stream])).result()
+    assert gpu.counts["replays"] == 1 and gpu.counts["_attend_latents"] == 0
+    loaded.runner.launch(Step([stream, Chunk(1, 0, [5] * 600, [9] * 38)])).result()
+    long_path = "_score_tokens" if loaded.config.indexer else "_prefill"
+    assert gpu.counts["replays"] == 1 and gpu.counts.keys() >= {"_attend_latents", long_path}
 
 
 def test_fp8_kv_fits_twice_the_blocks_and_its_steps_are_replayed(tiny_model, gpu):

@@ -29,7 +29,7 @@ CHATS = [
     ],
 ]
 # Of those that always run.
-RELATIVES = "smolvlm", "pixtral", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5_moe"
+RELATIVES = "smolvlm", "pixtral", "mistral4", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5_moe"
 LINEAGES = [pytest.param(n, marks=[pytest.mark.real] * (n in RELATIVES)) for n in RECIPES]
 
 

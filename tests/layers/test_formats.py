@@ -188,12 +188,10 @@ def test_the_general_tier_does_too(pair, case, caplog):
 
 
 @pytest.mark.parametrize("model_type", ["phi3", "qwen2_moe", "deepseek_v3", "nemotron"])
-def test_a_class_that_we_have_no_code_for_keeps_its_matrices_quantised(
-    tmp_path, model_type, caplog
-):
+def test_a_class_on_the_general_tier_keeps_its_matrices_quantised(tmp_path, model_type, caplog):
     save_tiny_checkpoint(model_type, tmp_path / "plain")
     stored, twin = by_hand(fp8_by_channel, "fp8")(tmp_path / "plain", tmp_path)
-    assert_computes_as(model := built(stored), twin)
+    assert_computes_as(model := built(stored, "transformers"), twin)
     assert model.weight_bytes < 1.1 * (stored / "model.safetensors").stat().st_size
     assert "unquantised" not in caplog.text
 

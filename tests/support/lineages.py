@@ -1,4 +1,4 @@
-"""A tiny model of each lineage with sinks, partial rotary, or layers that differ in their heads."""
+"""A tiny model of each lineage with sinks, partial rotary, latents, or layers that differ."""
 
 import json
 import threading
@@ -18,6 +18,14 @@ _WINDOWS = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_att
 _EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "num_hidden_layers": 2}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 _GEMMA = _WINDOWS | {"global_head_dim": 32, "final_logit_softcapping": 5.0}
+_LATENT = {"kv_lora_rank": 32, "q_lora_rank": 48, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8}
+_LATENT |= {"v_head_dim": 16, "head_dim": 8, "num_key_value_heads": 4, "num_hidden_layers": 2}
+_LATENT |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LATENT |= {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+_MSCALE = {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}}
+_INDEXED = _LATENT | {"index_n_heads": 20, "index_head_dim": 16, "index_topk": 20}
+_INDEXED |= {"pad_token_id": None}  # its embedding is zero, so every token would tie for it
+_GROWING = _MSCALE["rope_parameters"] | {"llama_4_scaling_beta": 0.3, "factor": 128.0}
 
 LINEAGES = {
     "gpt_oss": (
@@ -58,6 +66,19 @@ LINEAGES = {
         _GEMMA
         | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 259}
         | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "deepseek_v3": ("deepseek_v3", _LATENT | _MSCALE | {"attention_bias": True}),
+    # With no narrow queries, halves that turn, and queries that grow every 16 tokens.
+    "mistral4": (
+        "mistral4",
+        _LATENT
+        | {"head_dim": 32, "q_lora_rank": None, "rope_interleave": False}
+        | {"rope_parameters": _GROWING | {"original_max_position_embeddings": 16}},
+    ),
+    "deepseek_v32": ("deepseek_v32", _INDEXED | _MSCALE),
+    "glm_moe_dsa": (
+        "glm_moe_dsa",
+        _INDEXED | {"num_hidden_layers": 3, "index_topk_pattern": "FSF"},
     ),
 }
 

@@ -6,7 +6,12 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForPreTraining,
+    TokenizersBackend,
+)
 
 from batonkv.engine.sampling.sampler import noise_key
 from batonkv.kernels.sampling import gumbel_noise
@@ -21,6 +26,11 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+
+def _auto_class(model_type):
+    """transformers does not list Mistral 4 among its causal models."""
+    return AutoModelForPreTraining if model_type == "mistral4" else AutoModelForCausalLM
 
 
 def save_tiny_model(folder: Path, family="llama", *, seed=0, max_shard_size="1GB", **overrides):
@@ -38,7 +48,7 @@ def save_tiny_model(folder: Path, family="llama", *, seed=0, max_shard_size="1GB
         "eos_token_id": TINY_EOS,
     }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides))
+    model = _auto_class(family).from_config(AutoConfig.for_model(family, **settings | overrides))
     for name, parameter in model.named_parameters():
         if "norm" in name or "bias" in name:  # these start as constants, which would hide a mix-up
             parameter.data += 0.2 * torch.randn_like(parameter)
@@ -66,7 +76,8 @@ def ids(count: int, seed=0) -> list[int]:
 
 @functools.cache
 def reference_model(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    kind = _auto_class(AutoConfig.from_pretrained(model).model_type)
+    return kind.from_pretrained(model, dtype=torch.float32).eval()
 
 
 @torch.inference_mode()

@@ -110,7 +110,7 @@ def _ranges(weight, grid, arguments):
     return low, high
 
 
-def by_transformers(model, folder, skipped=(), **settings):
+def by_transformers(model, folder, skipped=(), modules=LAYERS, **settings):
     config = FineGrainedFP8Config(modules_to_not_convert=list(skipped), **settings)
     quantizer = SimpleNamespace(quantization_config=config)
 
@@ -121,7 +121,7 @@ def by_transformers(model, folder, skipped=(), **settings):
         values = Fp8Dequantize(quantizer)._dequantize_one(codes, scales, torch.float32)
         return {"weight": codes, "weight_scale_inv": scales}, values
 
-    return quantised_pair(model, folder, write, json.loads(config.to_json_string()))
+    return quantised_pair(model, folder, write, json.loads(config.to_json_string()), modules)
 
 
 def fp8_by_channel(module, weight):

@@ -95,6 +95,9 @@ def _gemma4(**text):
 
 
 _QWEN3, _DEEP = "qwen3_vl.Qwen3VLProcessor", _QWEN3_VIT | {"deepstack_visual_indexes": [0]}
+_LATENT = {"model_type": "mistral4", "kv_lora_rank": 32, "q_lora_rank": 32, "v_head_dim": 16}
+_LATENT |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "num_key_value_heads": 4}
+_LATENT |= {"n_routed_experts": 6, "moe_intermediate_size": 32}
 _PIXTRAL_TOKENS = {"patch_size": 4, "image_token": "<image>"}
 RECIPES = {
     "idefics3": _smolvlm("idefics3", "Idefics3"),
@@ -110,6 +113,11 @@ RECIPES = {
     ),
     "mistral3": Recipe(
         *("mistral3", {"model_type": "mistral"}, _VIT | {"image_size": 40, "head_dim": 8}),
+        ("PixtralImageProcessorPil", {"size": {"longest_edge": 40}, "patch_size": 4}),
+        ("pixtral.PixtralProcessor", _PIXTRAL_TOKENS | {"spatial_merge_size": 2}),
+    ),
+    "mistral4": Recipe(
+        *("mistral3", _LATENT, _VIT | {"image_size": 40, "head_dim": 8}),
         ("PixtralImageProcessorPil", {"size": {"longest_edge": 40}, "patch_size": 4}),
         ("pixtral.PixtralProcessor", _PIXTRAL_TOKENS | {"spatial_merge_size": 2}),
     ),

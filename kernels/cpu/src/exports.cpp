@@ -7,6 +7,7 @@
 #include "experts.h"
 #include "hybrid.h"
 #include "kernels.h"
+#include "latent.h"
 #include "low_rank.h"
 #include "tile.h"
 
@@ -54,6 +55,10 @@ constexpr Kernel kKernels[] = {
     kernel<GatedNormArgs, gated_norm>("gated_norm"),
     kernel<HeadGatesArgs, without_gates>("without_gates"),
     kernel<HeadGatesArgs, gate_heads>("gate_heads"),
+    kernel<TurnArgs, turn>("turn"),
+    kernel<StoreArgs, store_latents>("store_latents"),
+    kernel<ChooseArgs, choose_tokens>("choose_tokens"),
+    kernel<LatentArgs, attend_latents>("attend_latents"),
     kernel<LayerNormArgs, layer_norm>("layer_norm"),
     kernel<GeluArgs, gelu>("gelu"),
     kernel<WithinArgs, attend_within>("attend_within"),

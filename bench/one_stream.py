@@ -1,6 +1,6 @@
-"""One stream from a recurrent hybrid with made-up weights, against transformers' `generate`.
+"""One stream from a hybrid or a latent model with made-up weights, against `generate`.
 
-python -m batonkv.bench.hybrid
+python -m batonkv.bench.one_stream [MODEL_TYPE]
 """
 
 import time
@@ -18,6 +18,9 @@ from tokenizers import Tokenizer, decoders, models
 
 from ..engine import LLM, SamplingParams
 
+_LATENT = {"num_hidden_layers": 16, "intermediate_size": 2048, "first_k_dense_replace": 1}
+_LATENT |= {"num_attention_heads": 12, "num_key_value_heads": 12, "q_lora_rank": 384}
+_LATENT |= {"n_routed_experts": 32, "moe_intermediate_size": 256}
 # The published models' heads and mixes of layers, with less width, depth and vocabulary.
 _SHAPES: dict[str, dict[str, Any]] = {
     "qwen3_5_text": {
@@ -34,6 +37,8 @@ _SHAPES: dict[str, dict[str, Any]] = {
         "n_groups": 4,
         "num_attention_heads": 6,
     },
+    "deepseek_v3": _LATENT,
+    "deepseek_v32": _LATENT | {"index_n_heads": 16, "index_topk": 64},
 }
 _COMMON = {"hidden_size": 768, "vocab_size": 32_000, "num_key_value_heads": 2}
 Count = Annotated[int, typer.Option(min=1)]
