@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from .families import Keys, architectures
-from .latent import LATENT_ARCHITECTURES, latent_config
 from .rope import Size
 
 # What remote code calls them. transformers' own classes know their aliases.
@@ -31,17 +30,17 @@ class GeneralConfig(msgspec.Struct, frozen=True):
     why_not_tuned: str = ""  # if that is known before the registry is asked
 
 
-def read_general(folder: Path, raw: Keys, trusted: bool, why_not_tuned: str) -> GeneralConfig:
+def read_general(
+    folder: Path, raw: Keys, trusted: bool, is_tuned: bool, why_not_tuned: str
+) -> GeneralConfig:
     """Runs none of the checkpoint's code. A `ValueError` names what is refused."""
     import transformers
 
     for key in "text_config", "rope_parameters", "rope_scaling":
         _object(raw, key)
     name, has_code = architectures(raw)[0], own_class(raw) is not None
-    # Their tokenizers may need --trust-remote-code, which must not cost them the tuned tier.
-    is_latent = has_code and not why_not_tuned and name in LATENT_ARCHITECTURES and _is_latent(raw)
     has_class = name in dir(transformers) and _model_type(raw) in transformers.CONFIG_MAPPING
-    native = is_latent or has_class
+    native = is_tuned or has_class  # transformers spells the name of Kimi K2.5 otherwise
     if has_code and not native and not trusted:
         raise ValueError(f"{name} is the checkpoint's own code, and needs --trust-remote-code")
     if not has_code and not native:
@@ -49,7 +48,8 @@ def read_general(folder: Path, raw: Keys, trusted: bool, why_not_tuned: str) -> 
             f"transformers {transformers.__version__} has no architecture {name} "
             f"with model_type {raw.get('model_type')!r}"
         )
-    own_code = has_code and trusted and not is_latent
+    # A tuned lineage's recipes pass the flag for its tokenizer, or for code older than the class.
+    own_code = has_code and trusted and not is_tuned
     keys = raw | _object(raw, "text_config") if own_code else _text_keys(raw)
     if keys.get("is_encoder_decoder") or raw.get("is_encoder_decoder"):
         raise ValueError(f"{name} is an encoder-decoder; only decoders are served")
@@ -90,14 +90,6 @@ def decoded(raw: Keys) -> Any:
 def _model_type(raw: Keys) -> str:
     given = str(raw.get("model_type"))
     return _OTHER_NAMES.get(given, given)
-
-
-def _is_latent(raw: Keys) -> bool:
-    try:
-        latent_config(transformers_config(raw))
-    except ValueError:
-        return False
-    return True
 
 
 def _object(keys: Keys, name: str) -> Keys:

@@ -22,6 +22,10 @@ _INDEXED = "deepseek_v32", "glm_moe_dsa"
 _ASSUMED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 
+class IgnoredKeyError(ValueError):
+    """Maths that transformers' class would leave out too, so the general tier is no way out."""
+
+
 class LatentSizes(msgspec.Struct, frozen=True):
     kv_lora_rank: Size
     q_lora_rank: Size | None
@@ -106,6 +110,8 @@ def latent_config(whole: Any) -> LatentConfig:
     if sizes.qk_rope_head_dim % 2:
         raise ValueError("qk_rope_head_dim must be even")
     growth = rope.pop("llama_4_scaling_beta", None) or 0
+    if type(sharpens := rope.pop("apply_yarn_scaling", True)) is not bool:  # vLLM's key
+        raise ValueError("apply_yarn_scaling must be true or false")
     for note in "partial_rotary_factor", "max_position_embeddings":
         rope.pop(note, None)
     keys |= {"rope_parameters": rope, "rope_scaling": None, "mlp_bias": None}
@@ -113,16 +119,19 @@ def latent_config(whole: Any) -> LatentConfig:
     llama = llama_part(keys, PartlyRotaryConfig)
     scale = llama.head_dim**-0.5
     if isinstance(yarn := llama.rope_parameters, YarnRope):
-        scale *= (1 + 0.1 * (yarn.mscale_all_dim or 0) * math.log(max(yarn.factor, 1))) ** 2
+        strength = sharpens * (yarn.mscale_all_dim or 0)
+        scale *= (1 + 0.1 * strength * math.log(max(yarn.factor, 1))) ** 2
     elif growth or rope.get("mscale_all_dim"):
         raise ValueError("llama_4_scaling_beta and mscale_all_dim are tuned only with YaRN")
+    if type(drafts := getattr(c, "num_nextn_predict_layers", 1) or 0) is not int:
+        raise ValueError("num_nextn_predict_layers must be a whole number")
     llama = replace(
         llama,
         tie_word_embeddings=c.tie_word_embeddings or whole.tie_word_embeddings,
         attention_multiplier=scale,
         experts=_experts(c),
         rotary_dim=sizes.qk_rope_head_dim,
-        draft_layers=getattr(c, "num_nextn_predict_layers", 1) or 0,
+        draft_layers=drafts,
     )
     return LatentConfig(
         **msgspec.structs.asdict(llama),
@@ -137,10 +146,13 @@ def _experts(c: Any) -> MixtureConfig:
     if sigmoid := c.model_type != "mistral4":
         for key, assumed in _ASSUMED.items():
             if (given := getattr(c, key, assumed)) != assumed:
-                raise ValueError(f"{key}={given!r} is not tuned")
+                raise IgnoredKeyError(
+                    f"{key}={given!r} is not tuned, and transformers' class ignores it; "
+                    "--trust-remote-code runs a checkpoint's own class"
+                )
     layers = tuple(range(c.first_k_dense_replace or 0, c.num_hidden_layers))
     if c.model_type in _INDEXED:
-        layers = _layers_of(c, "mlp_layer_types", "sparse")
+        layers = _layers_of(c, "mlp_layer_types", "sparse", "dense")
     return MixtureConfig(
         count=c.n_routed_experts,
         per_token=c.num_experts_per_tok or 0,
@@ -158,7 +170,8 @@ def _experts(c: Any) -> MixtureConfig:
 
 def _indexer(c: Any) -> IndexerSizes:
     is_glm = c.model_type == "glm_moe_dsa"
-    layers = _layers_of(c, "indexer_types", "full") if is_glm else range(c.num_hidden_layers)
+    every = range(c.num_hidden_layers)
+    layers = _layers_of(c, "indexer_types", "full", "shared") if is_glm else every
     if 0 not in layers:
         raise ValueError("indexer_types must begin with a layer that has an indexer")
     if min(c.index_n_heads, c.index_topk) < 1 or c.index_head_dim < c.qk_rope_head_dim:
@@ -170,7 +183,9 @@ def _indexer(c: Any) -> IndexerSizes:
     return IndexerSizes(c.index_n_heads, c.index_head_dim, c.index_topk, interleaved, (*layers,))
 
 
-def _layers_of(c: Any, key: str, kind: str) -> tuple[int, ...]:
+def _layers_of(c: Any, key: str, kind: str, other: str) -> tuple[int, ...]:
     if len(kinds := getattr(c, key)) < c.num_hidden_layers:
         raise ValueError(f"{key} must have num_hidden_layers entries")
+    if unknown := set(kinds) - {kind, other}:
+        raise ValueError(f"{key} has {min(unknown)!r}, which is neither {kind} nor {other}")
     return tuple(index for index in range(c.num_hidden_layers) if kinds[index] == kind)

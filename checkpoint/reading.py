@@ -77,9 +77,8 @@ def _read(folder: Path, raw: dict[str, Any], options: ConfigOptions) -> ModelCon
             return parse_config(raw)
         except NotTunedError as error:
             why_not_tuned = str(error)
-    # Their makers' recipes pass the flag, for code that is older than transformers' class.
-    trusted = options.trust_remote_code and (bool(why_not_tuned) or not _is_tuned_lineage(raw))
-    return read_general(folder, raw, trusted, why_not_tuned)
+    is_tuned = not why_not_tuned and _is_tuned_lineage(raw)
+    return read_general(folder, raw, options.trust_remote_code, is_tuned, why_not_tuned)
 
 
 def _is_tuned_lineage(raw: dict[str, Any]) -> bool:

@@ -29,7 +29,7 @@ class Deepseek(Decoder):
         c = self.config
         own = c.indexer.layers if c.indexer else range(c.num_hidden_layers)
         sharing = "|".join(str(i) for i in range(c.num_hidden_layers) if i not in own)
-        return rf"{c.draft_tensors}|^mm_projector\.|\.({sharing})\.self_attn\.indexer\."
+        return rf"{c.draft_tensors}|\bmm_projector\.|\.({sharing})\.self_attn\.indexer\."
 
     @cached_property
     def _choice(self) -> Choice:

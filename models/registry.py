@@ -7,7 +7,7 @@ from ..checkpoint.config import ModelConfig
 from ..checkpoint.families import FAMILIES
 from ..checkpoint.general import transformers_config
 from ..checkpoint.hybrid import QWEN_HYBRIDS
-from ..checkpoint.latent import LATENT_ARCHITECTURES
+from ..checkpoint.latent import LATENT_ARCHITECTURES, IgnoredKeyError
 from ..checkpoint.quantization import (
     QuantizationName,
     nearest_rounding,
@@ -64,6 +64,8 @@ def blueprint_of(
 def _of_first_tier(checkpoint: Checkpoint, dummy: bool) -> Blueprint:
     try:
         config = tuned_config(checkpoint)
+    except IgnoredKeyError as reason:
+        raise StartupError(f"{checkpoint.architecture} cannot be served: {reason}") from None
     except ValueError as reason:
         if checkpoint.options.model_impl == "batonkv":
             raise StartupError(f"--model-impl batonkv: {reason}") from None

@@ -25,7 +25,13 @@ from support.batch_run import BatchRun
 from support.families import edited_copy
 from support.hybrids import HYBRIDS, save_hybrid
 from support.models import ids, reference_logprobs, reference_model
-from support.nodes import assert_same_logits, scored_request, small_engine, with_nodes
+from support.nodes import (
+    assert_same_logits,
+    assert_same_scores,
+    scored_request,
+    small_engine,
+    with_nodes,
+)
 from support.quantised import modelopt_nvfp4, quantised_pair
 from support.ranks import CPU, Threads
 
@@ -45,12 +51,6 @@ def engine(model):
 
 def answer(engine, request=None):
     return BatchRun(engine)(request or scored_request(PROMPT))[0]
-
-
-def assert_same_scores(model, prompt, tokens, tolerance=3e-4):
-    output = [token.id for token in tokens]
-    expected = reference_logprobs(model, prompt, output)[range(len(output)), output].tolist()
-    assert [token.logprobs.chosen for token in tokens] == pytest.approx(expected, abs=tolerance)
 
 
 def test_logits_match_in_chunks_in_mixed_batches_and_after_preemption(model, engine):

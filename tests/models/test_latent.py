@@ -15,7 +15,7 @@ from batonkv.checkpoint.reading import ConfigOptions
 from batonkv.cli.plan import model_sizes
 from batonkv.common.errors import StartupError
 from batonkv.engine import LLM, SamplingParams
-from batonkv.models.registry import tuned_config
+from batonkv.models.registry import blueprint_of, tuned_config
 from support.adapters import peft_reference, save_adapter
 from support.batch_run import BatchRun
 from support.families import edited_copy
@@ -94,7 +94,9 @@ def test_deepseek_in_fp8_blocks_with_a_draft_layer(saved, tmp_path):
 
 def test_deepseek_in_nvfp4(saved, tmp_path):
     config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
-    assert_computes_as(*quantised_pair(saved("deepseek_v3"), tmp_path, modelopt_nvfp4, config))
+    stored, twin = quantised_pair(saved("deepseek_v3"), tmp_path, modelopt_nvfp4, config)
+    for_kv = {f"model.layers.0.self_attn.{x}_proj.{x}_scale": torch.tensor(0.5) for x in "kv"}
+    assert_computes_as(rewritten(stored, tmp_path / "scales", lambda t: t.update(for_kv)), twin)
 
 
 def test_kimi_in_int4_is_tuned_even_where_its_code_is_trusted(saved, tmp_path):
@@ -153,10 +155,20 @@ def test_an_adapter_may_change_all_but_what_is_absorbed(saved, tmp_path):
         small_engine(model, {"tuned": absorbed})
 
 
+def test_a_router_that_only_its_own_code_has_is_not_served_by_another(saved, tmp_path):
+    folder = edited_copy(
+        saved("deepseek_v3"), tmp_path / "own", scoring_func="softmax", auto_map=OWN_CODE
+    )
+    with pytest.raises(StartupError, match=r"scoring_func='softmax' .* --trust-remote-code"):
+        blueprint_of(Checkpoint.open(folder))
+    assert Checkpoint.open(folder, ConfigOptions(trust_remote_code=True)).config.own_code
+
+
 @pytest.mark.parametrize(
     ("name", "keys", "problem"),
     [
-        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func='softmax' is not tuned"),
+        ("deepseek_v3", {"num_nextn_predict_layers": "1"}, "must be a whole number"),
+        ("glm_moe_dsa", {"indexer_types": ["full", "Full", "full"]}, "has 'Full', which is nei"),
         ("deepseek_v3", {"qk_rope_head_dim": 7}, "qk_rope_head_dim must be even"),
         ("deepseek_v32", {"index_topk": 0}, "index_topk must be positive"),
         ("glm_moe_dsa", {"indexer_types": ["shared", "full", "full"]}, "must begin with a layer"),

@@ -35,6 +35,12 @@ def weight_bytes(checkpoint, rounding=None):
         ("GEMMA4_26B", 25.2),
         ("QWEN3_5_397B", 397),
         ("NEMOTRON_3_NANO", 31.6),
+        ("DEEPSEEK_V3_1", 671),
+        ("DEEPSEEK_V3_2", 671),
+        ("KIMI_K2", 1026),
+        ("KIMI_K2_5", 1026),
+        ("GLM_5_2", 744),
+        ("MISTRAL_SMALL_4", 119),
     ],
 )
 def test_it_is_tuned_and_has_its_advertised_size(opened, name, billions):
@@ -45,7 +51,7 @@ def test_it_is_tuned_and_has_its_advertised_size(opened, name, billions):
     assert model_sizes(checkpoint).parameters == pytest.approx(billions * 1e9, rel=0.01)
 
 
-@pytest.mark.parametrize("name", ["MINIMAX_M2", "NEMOTRON_3_NANO"])
+@pytest.mark.parametrize("name", ["MINIMAX_M2", "NEMOTRON_3_NANO", "KIMI_K2", "KIMI_K2_5"])
 def test_a_recipes_trust_remote_code_changes_nothing(opened, name):
     config = getattr(published, name)
     trusting = opened(config, trust_remote_code=True)
@@ -62,6 +68,24 @@ def test_a_variant_that_is_not_tuned_runs_its_own_code(opened):
 def test_minimax_under_another_type_still_turns_half_of_a_head(opened, model_type):
     config = tuned_config(opened(published.MINIMAX_M2 | {"model_type": model_type}))
     assert config == tuned_config(opened(published.MINIMAX_M2)) and config.rotary_dim == 64
+
+
+def test_kimi_needs_no_code_beside_its_makers_name_for_the_class(opened):
+    assert blueprint_of(opened(published.KIMI_K2_5 | {"auto_map": None})).tier == "tuned"
+
+
+def test_yarn_sharpens_latent_attention_unless_the_config_says_not_to(opened):
+    def config_with(**keys):
+        rope = published.MISTRAL_SMALL_4["text_config"]["rope_parameters"] | keys
+        overrides = {"text_config": {"rope_parameters": rope}}
+        return tuned_config(opened(published.MISTRAL_SMALL_4, hf_overrides=overrides))
+
+    usual, plain = config_with(), config_with(apply_yarn_scaling=False)
+    assert plain.attention_multiplier == 128**-0.5
+    assert usual.attention_multiplier == pytest.approx(2.2058 * 128**-0.5, rel=1e-4)
+    assert plain.rope_parameters == usual.rope_parameters
+    with pytest.raises(ValueError, match="apply_yarn_scaling must be true or false"):
+        config_with(apply_yarn_scaling="no")
 
 
 def test_gpt_oss_weighs_what_its_checkpoint_does(opened):

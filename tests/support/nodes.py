@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
 
+import pytest
 import torch
 
 from batonkv.checkpoint.checkpoint import Checkpoint
@@ -46,6 +47,12 @@ def assert_same_logits(model, prompt, tokens, reference=reference_logprobs):
     ours = torch.tensor([[score for _, score in sorted(t.logprobs.top)] for t in tokens])
     theirs = reference(model, prompt, [token.id for token in tokens])
     torch.testing.assert_close(ours, theirs, rtol=0, atol=3e-4)
+
+
+def assert_same_scores(model, prompt, tokens, tolerance=3e-4):
+    output = [token.id for token in tokens]
+    expected = reference_logprobs(model, prompt, output)[range(len(output)), output].tolist()
+    assert [token.logprobs.chosen for token in tokens] == pytest.approx(expected, abs=tolerance)
 
 
 class LinkedNode:

@@ -116,3 +116,76 @@ NEMOTRON_3_NANO = _sizes(52, 2688, 32, 2, 128, 131072) | {
     "rope_theta": 10000,
     "time_step_limit": [0.0, float("inf")],
 }
+
+
+def _latent(heads, q_rank, experts, dense_layers, **keys):
+    keys |= {"num_attention_heads": heads, "num_key_value_heads": heads, "q_lora_rank": q_rank}
+    keys |= {"n_routed_experts": experts, "first_k_dense_replace": dense_layers}
+    return keys | {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+
+
+def _yarn(factor, original, **keys):
+    keys |= {"type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32, "beta_slow": 1}
+    return keys | {"factor": factor, "original_max_position_embeddings": original}
+
+
+_DEEPSEEK = _latent(128, 1536, 256, 3, max_position_embeddings=163840, rope_theta=10000) | {
+    "num_nextn_predict_layers": 1,
+    "rope_scaling": _yarn(40, 4096),
+    "quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0"}
+    | {"activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+}
+DEEPSEEK_V3_1 = _DEEPSEEK | {
+    **_own_code("modeling_deepseek", "DeepseekV3ForCausalLM"),
+    "model_type": "deepseek_v3",
+}
+DEEPSEEK_V3_2 = _DEEPSEEK | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+}
+_INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
+KIMI_K2 = _latent(64, 1536, 384, 1, n_group=1, topk_group=1, vocab_size=163840) | {
+    **_own_code("modeling_deepseek", "DeepseekV3ForCausalLM"),
+    "model_type": "kimi_k2",
+    "max_position_embeddings": 262144,
+    "num_nextn_predict_layers": 0,
+    "rope_scaling": _yarn(64.0, 4096),
+    "rope_theta": 50000.0,
+    "quantization_config": {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4}},
+        "ignore": [
+            *("lm_head", "re:.*self_attn.*", "re:.*shared_experts.*"),
+            r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
+        ],
+    },
+}
+KIMI_K2_5 = _own_code("modeling_kimi_k25", "KimiK25ForConditionalGeneration") | {
+    "model_type": "kimi_k25",
+    "text_config": KIMI_K2,
+    "tie_word_embeddings": False,
+    "vision_config": {"_attn_implementation": "flash_attention_2", "vt_hidden_size": 1152},
+}
+GLM_5_2 = _latent(64, 2048, 256, 3, num_experts=256, head_dim=192, qk_head_dim=256) | {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "model_type": "glm_moe_dsa",
+    "index_topk_pattern": None,
+    "indexer_rope_interleave": True,
+    "indexer_types": ["full"] * 2 + ["full", "shared", "shared", "shared"] * 19,
+    "layer_types": ["deepseek_sparse_attention"] * 78,
+    "num_nextn_predict_layers": 1,
+    "rope_parameters": {"rope_theta": 8000000, "rope_type": "default"},
+}
+MISTRAL_SMALL_4 = {
+    "architectures": ["Mistral3ForConditionalGeneration"],
+    "model_type": "mistral3",
+    "tie_word_embeddings": False,
+    "text_config": {
+        "model_type": "mistral4",
+        "sliding_window": None,
+        "rope_parameters": _yarn(128.0, 8192, rope_theta=10000.0, llama_4_scaling_beta=0.1),
+    },
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": None}
+    | {"activation_scheme": "static", "modules_to_not_convert": ["lm_head"]},
+}
