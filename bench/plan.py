@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 
 from ..checkpoint.cache_layout import CacheLayout, cache_layout
 from ..checkpoint.config import DTYPE_BYTES, DType, KvDType, ModelConfig, ModelShape
-from ..checkpoint.hybrid import HybridConfig
-from ..checkpoint.latent import LatentConfig
 from ..checkpoint.layer_caches import Attended
 from ..checkpoint.quantization import ROUNDED, Rounding
 from ..checkpoint.schemes import EMBEDDING, ROUTER, Quantization, Scheme
@@ -53,12 +51,7 @@ class ModelSizes:
         vocabulary = config.vocab_size * config.hidden_size * (2 - config.tie_word_embeddings)
         per_token = config.matrix_parameters(active=True) - vocabulary
         windows = tuple(each.window for each in config.layer_caches() if isinstance(each, Attended))
-        matrices = (
-            config.matrices()
-            if isinstance(config, HybridConfig | LatentConfig)
-            else _matrices(config)
-        )
-        return cls(config, config.matrix_parameters(), per_token, windows, True, matrices)
+        return cls(config, config.matrix_parameters(), per_token, windows, True, config.matrices())
 
     def weight_bytes(self, dtype: DType) -> int:
         bits = sum(count * scheme.held_bits for scheme, count in self.quantised.items())
@@ -83,21 +76,6 @@ class ModelSizes:
     def check_ranks(self, size: int) -> None:
         self.shape.check_ranks(size)
         check_split(self.shape, list(self.quantised), size)
-
-
-def _matrices(c: ModelConfig) -> dict[str, int]:
-    """All but the routers. The first expert stands for the others."""
-    queries, keys = c.num_attention_heads * c.head_dim, c.num_key_value_heads * c.head_dim
-    rows = dict.fromkeys(
-        ["model.embed_tokens", "lm_head"][: 2 - c.tie_word_embeddings], c.vocab_size
-    )
-    for index in range(c.num_hidden_layers):
-        layer, mlp, inner = f"model.layers.{index}", "mlp", c.intermediate_size
-        if c.experts and index in c.experts.layers:
-            mlp, inner = "mlp.experts.0", c.experts.count * c.experts.intermediate_size
-        rows |= {f"{layer}.self_attn.{x}_proj": queries if x in "qo" else keys for x in "qkvo"}
-        rows |= {f"{layer}.{mlp}.{name}_proj": inner for name in ("gate", "up", "down")}
-    return {module: count * c.hidden_size for module, count in rows.items()}
 
 
 @dataclass(frozen=True)
