@@ -168,8 +168,8 @@ class _Trials:
             yield "norm_heads", ops.norm_heads(qkv, self._floats(normed, dim), eps)
 
     def _experts(self, config: ExpertsConfig, form: Form | None = None) -> Results:
-        ops, hidden, count = self._ops, self._config.hidden_size, config.count
         m = MixtureConfig.of(config)
+        ops, hidden, count = self._ops, m.latent_size or self._config.hidden_size, config.count
         first = _EXPERT_WIDTH if m.activation else 2 * _EXPERT_WIDTH
         gate_up, down = (
             ops.pack_experts(self._matrix(*shape, form) for _ in range(count))
