@@ -6,13 +6,13 @@ A *column* is as many layers as fill a page with one block of tokens. A page is 
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec import structs
 
-from ..protocol.groups import EVERY_BLOCK, Group, Groups
+from ..protocol.groups import EVERY_BLOCK, Group, Groups, pages_a_block, pages_a_snapshot
 from .config import ModelShape
 from .layer_caches import Attended, LayerCache, Recurrent
 
@@ -36,12 +36,13 @@ class CacheLayout:
     lanes: int
     lane_values: int
     value_bytes: int
+    own: range  # the layers that it has room for: all, or one stage's
 
     @property
     def is_plain(self) -> bool:
         """Keys and values of one shape, for every token and layer."""
         shapes = {
-            replace(each, window=None) if isinstance(each, Attended) else None
+            structs.replace(each, window=None) if isinstance(each, Attended) else None
             for each in self.layers
         }
         shape = shapes.pop()
@@ -72,6 +73,52 @@ class CacheLayout:
     def page_bytes(self, ranks: int = 1) -> int:
         """On one rank."""
         return max(self.lanes // ranks, 1) * self.lane_values * self.value_bytes
+
+    def of_stage(self, layers: range) -> "CacheLayout":
+        """The same pages, each as large as the most that these layers have in any column.
+
+        With a state they stay whole, since any one page of a snapshot may be all one stage's.
+        """
+        seats = {index: seat for index, seat in self.seats.items() if index in layers}
+        if layers == self.own or pages_a_snapshot(self.groups) or not seats:
+            return replace(self, seats=seats, own=layers)
+        starts: dict[int, int] = {}
+        for index, (column, offset) in sorted(seats.items()):
+            seats[index] = Seat(column, offset - starts.setdefault(column, offset))
+        multiple = math.lcm(*map(self._in_lane, seats))
+        most = max(self._in_lane(i) * (seat.offset + self._values(i)) for i, seat in seats.items())
+        return replace(self, seats=seats, own=layers, lane_values=-(-most // multiple) * multiple)
+
+    def extents(self, kind: int, layers: range) -> list[tuple[int, int]]:
+        """From and to which bytes these layers are in one lane of a page.
+
+        The kinds of page are the columns, and then each of a snapshot's pages.
+        """
+        lane = run = self.lane_values * self.value_bytes
+        column, unit, skipped = kind, self.value_bytes, 0
+        if (page := kind - pages_a_block(self.groups)) >= 0:
+            column, unit, skipped = STATE, _FLOAT_BYTES, page * lane
+            run *= pages_a_snapshot(self.groups)
+        there = [i for i, seat in self.seats.items() if seat.column == column and i in layers]
+        if not there:
+            return []
+        first, last, heads = min(there), max(there), self._in_lane(there[0])
+        start, stop = self.seats[first].offset, self.seats[last].offset + self._values(last)
+        shares = (head * run // heads - skipped for head in range(heads))
+        spans = ((max(at + start * unit, 0), min(at + stop * unit, lane)) for at in shares)
+        return [span for span in spans if span[0] < span[1]]
+
+    def _in_lane(self, index: int) -> int:
+        """How many of that layer's heads."""
+        layer = self.layers[index]
+        assert isinstance(layer, Attended | Recurrent)
+        return max(layer.heads // self.lanes, 1)
+
+    def _values(self, index: int) -> int:
+        """For one head."""
+        layer = self.layers[index]
+        assert isinstance(layer, Attended | Recurrent)
+        return layer.head_values * (self.block_size if isinstance(layer, Attended) else 1)
 
 
 def cache_layout(
@@ -114,7 +161,8 @@ def cache_layout(
         seats |= {i: Seat(STATE, at) for i, at in zip(states, offsets, strict=True)}
         pages = -(-in_lane[count] * floats * _FLOAT_BYTES // (lane_values * value_bytes))
         groups.append(Group("state", pages, reach=1))
-    return CacheLayout(layers, seats, tuple(groups), block_size, lanes, lane_values, value_bytes)
+    sizes_of_page = block_size, lanes, lane_values, value_bytes
+    return CacheLayout(layers, seats, tuple(groups), *sizes_of_page, own=range(len(layers)))
 
 
 def _best_lane(alike: dict[tuple[int, int], dict[int, int]]) -> int:

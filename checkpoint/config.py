@@ -6,7 +6,7 @@ import msgspec
 
 from ..common.errors import StartupError
 from .families import model_fields, only_llama
-from .layer_caches import Attended, LayerCache
+from .layer_caches import Attended, Borrowed, LayerCache
 from .rope import Positive, Rope, Size
 
 DType = Literal["float32", "bfloat16", "float16"]
@@ -58,6 +58,12 @@ class ModelShape(msgspec.Struct, frozen=True):
 
     def layer_caches(self) -> tuple[LayerCache, ...]:
         return (Attended(self.num_key_value_heads, self.head_dim),) * self.num_hidden_layers
+
+    def stage_starts(self) -> list[int]:
+        """The layers, past the first, that need only the hidden state from those before them."""
+        layers = self.layer_caches()
+        lent = [range(each.layer, i) for i, each in enumerate(layers) if isinstance(each, Borrowed)]
+        return [i for i in range(1, len(layers)) if not any(i - 1 in span for span in lent)]
 
     def attention_rows(self, queries: str, *stored: str) -> dict[str, int]:
         """Of the hidden size, for these matrices and the output's."""

@@ -65,6 +65,9 @@ class Gemma4Config(ModelConfig, frozen=True):
             for index, layer in enumerate(self.layers)
         )
 
+    def stage_starts(self) -> list[int]:
+        return [] if self.per_layer_size else super().stage_starts()
+
     def check_ranks(self, size: int) -> None:
         for layer in self.layers:
             layer.check_ranks(size)

@@ -61,6 +61,9 @@ class LatentConfig(PartlyRotaryConfig, frozen=True, kw_only=True):
             for layer in range(self.num_hidden_layers)
         )
 
+    def stage_starts(self) -> list[int]:
+        return [i for i in super().stage_starts() if not self.indexer or i in self.indexer.layers]
+
     def matrix_parameters(self, *, active: bool = False) -> int:
         s, heads = self.latent, self.num_attention_heads
         kv_b_proj = heads * (s.qk_nope_head_dim + s.v_head_dim) * s.kv_lora_rank
