@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from ...kernels.quantized import Quantized
 from .base import WeightFormat
@@ -22,4 +23,11 @@ class Fp8(WeightFormat):
             # Its config does not tell a scale for each channel from one for the tensor.
             self = replace(self, scheme=replace(self.scheme, rows=1))
         scales = self._row_scales(outputs, inputs)
-        return Quantized("fp8", codes, scales, self._group(inputs), dtype)
+        return Quantized("fp8", codes.contiguous(), scales, self._group(inputs), dtype)
+
+
+class TransposedFp8(Fp8):
+    """Stored as [expert, inputs, outputs] in square blocks, and its scales likewise."""
+
+    def _stored(self, role: str) -> Tensor:
+        return super()._stored(role).mT

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from ...common.garbage import release_freed_memory
 from ...kernels.quantized import Quantized
 from ...layers.formats.base import WeightFormat
 from ...layers.formats.finding import FOR_ACTIVATIONS, quantised_matrices
+from ...layers.formats.fp8 import Fp8, TransposedFp8
 from ...layers.weights import StoredTensors, stored_tensors
 from .stand_in import StandIn
 
@@ -31,7 +33,8 @@ class StoredState:
         self._was_read: set[str] = set()
         matrices = []
         if self._quantization:
-            matrices = list(quantised_matrices(StoredTensors(folder), self._quantization))
+            found = quantised_matrices(StoredTensors(folder), self._quantization)
+            matrices = [_as_the_class_holds(each, checkpoint.raw_config) for each in found]
         taken = {name for matrix in matrices for name in matrix.stored_names()}
         self.tensors = stored_tensors(folder, taken) | {
             m.weight: self._stand_in(m) for m in matrices
@@ -62,3 +65,14 @@ class StoredState:
                 *(len(widened), min(widened)),
             )
         return unused
+
+
+def _as_the_class_holds(matrix: WeightFormat, raw: dict[str, Any]) -> WeightFormat:
+    """Qwen3-VL's experts are published transposed. The class would turn them, and so widen them."""
+    scheme, hidden_axis = matrix.scheme, 1 if matrix.weight.endswith("down_proj") else 2
+    if raw.get("model_type") != "qwen3_vl_moe" or not isinstance(matrix, Fp8):
+        return matrix
+    hidden, shape = (raw.get("text_config") or {}).get("hidden_size"), matrix.shape()
+    is_transposed = len(shape) == 3 and shape[hidden_axis] != hidden == shape[3 - hidden_axis]
+    in_squares = scheme.group and scheme.rows == scheme.group
+    return TransposedFp8(**vars(matrix)) if is_transposed and in_squares else matrix

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from batonkv.checkpoint.adapter import Adapter
@@ -18,6 +19,7 @@ from support.models import ids, reference_model
 from support.nodes import assert_same_logits, scored_request, small_engine
 from support.quantised import by_transformers, rewritten
 from support.ranks import assert_ranks_compute_the_whole
+from support.vision import save_vision_model
 
 PROMPT = ids(40)
 
@@ -84,6 +86,33 @@ def test_glm_with_fused_experts_and_a_draft_layer(tmp_path):
     assert_computes_as(stored := rewritten(plain, tmp_path / "stored", change), plain)
     with pytest.raises(StartupError, match=r"does not use: model\.layers\.2\.eh_proj"):
         small_engine(edited_copy(stored, tmp_path / "none", num_nextn_predict_layers=0))
+
+
+@pytest.mark.parametrize("transposed", [True, pytest.param(False, marks=pytest.mark.real)])
+def test_qwen3_vl_keeps_its_fused_experts_in_fp8(tmp_path, caplog, transposed):
+    plain = save_vision_model(tmp_path / "plain", "qwen3_vl_moe", moe_intermediate_size=48)
+    network, values = AutoModelForImageTextToText.from_pretrained(plain), {}
+
+    def change(tensors):
+        tensors.clear()
+        tensors |= network.state_dict()
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, outputs, inputs = tensors[name].shape
+            scales = (1 + torch.rand(experts, outputs // 16, inputs // 16)) / 200
+            spread = scales.repeat_interleave(16, 1).repeat_interleave(16, 2)
+            codes = (tensors[name] / spread).to(torch.float8_e4m3fn)
+            values[name] = codes.float() * spread
+            for suffix, each in ("", codes), ("_scale_inv", scales):
+                tensors[name + suffix] = each.mT if transposed else each
+
+    fp8 = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    engine = small_engine(rewritten(plain, tmp_path / "stored", change, quantization_config=fp8))
+    assert values and engine.vision and "unquantised" not in caplog.text
+    network.load_state_dict(values, strict=False)
+    [tokens] = BatchRun(engine)(scored_request(PROMPT))
+    logits = network(torch.tensor([PROMPT + [token.id for token in tokens[:-1]]])).logits
+    expected = logits[0, -len(tokens) :].log_softmax(-1).amax(-1).tolist()
+    assert [token.logprobs.chosen for token in tokens] == pytest.approx(expected, abs=3e-4)
 
 
 def test_gemma_with_keys_for_layers_that_store_none(tmp_path):
