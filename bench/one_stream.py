@@ -50,6 +50,9 @@ def main(
     output_tokens: Count = 64,
     rounds: Count = 3,
     threads: Count = 2,
+    their_bfloat16: Annotated[
+        bool, typer.Option(help="It takes minutes where torch has no fast product for it.")
+    ] = True,
 ) -> None:
     """They take turns. Times are medians, and include the prompt."""
     if model_type not in _SHAPES:
@@ -70,6 +73,8 @@ def main(
             "transformers, bfloat16": partial(_theirs, made.eval(), threads),
             "transformers, float32": partial(_theirs, wide, threads),
         }
+        if not their_bfloat16:
+            del runs["transformers, bfloat16"]
         seconds: dict[str, list[float]] = {name: [] for name in runs}
         for tokens in [2] + [output_tokens] * rounds:  # the first is to warm up
             prompt = torch.randint(3, config.vocab_size, [prompt_tokens]).tolist()
