@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 
 from ..checkpoint.files import find_model
 from ..checkpoint.fingerprint import tokenizer_digest
-from ..protocol.cluster import Fingerprint, Load, NodeInfo, Rates
+from ..protocol.cluster import Fingerprint, Load, ModelCard, NodeInfo, Rates
 from ..protocol.connection import INFO_PATH, SECRET_VARIABLE, Connection
 from ..protocol.generation import Token
 from ..protocol.messages import Generate, Output, Report, Timings, ToNode, Watch
@@ -39,7 +39,7 @@ _PLAIN_REPLY = b'data: {"choices":[{"text":"a"}]}\n\n'
 class FreeNode:
     """Answers a request at once, then sends each stream a token every `step_s`."""
 
-    def __init__(self, folder: Path, step_s: float) -> None:
+    def __init__(self, folder: Path, step_s: float, model: str = "") -> None:
         self._peers, self._step_s = socket.create_server((HOST, 0)), step_s
         self._token = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(" rain").ids[-1]
         self._info = NodeInfo(
@@ -51,6 +51,7 @@ class FreeNode:
             context_tokens=_SEATS,
             max_num_seqs=_SEATS,
             max_queued=_SEATS,
+            card=ModelCard(names=(model or str(folder),), source=str(folder)),
         )
         self._load, self._received = Load(rates=Rates(1e9, 1e9, step_s)), 0
         self._streams: dict[str, range] = {}  # the positions still to be sent
@@ -114,7 +115,7 @@ async def _short_request_s(client: Client, repeats: int) -> float:
 
 async def measure(model: str, streams: int, tokens: int, step_s: float, repeats: int) -> None:
     async with (
-        FreeNode(find_model(model, weights=False), step_s).serving() as node_url,
+        FreeNode(find_model(model, weights=False), step_s, model).serving() as node_url,
         running("router", model, "--node", node_url) as url,
         connect(Server(url)) as client,
         connect(Server(node_url, model, ignore_eos=False)) as direct,
