@@ -318,7 +318,8 @@ def test_every_metric_is_documented_once(release):
     documented = re.findall(r"^\| `((?:vllm:|batonkv_)\w+)`", page, re.MULTILINE)
     scrapes = [http.get(f"{p.server.url}/metrics").text for p in release.pods("router", "decode")]
     served = re.findall(r"^# TYPE (?!process_)(\S+)", "".join(scrapes), re.MULTILINE)
-    assert sorted(documented) == sorted(set(served))
+    embedders = {"batonkv_pooled_texts_total", "batonkv_pooling_steps_total"}  # see test_pooling.py
+    assert sorted(documented) == sorted(set(served) | embedders)
 
 
 def test_a_rollout_to_other_weights_needs_no_spare_gpu_and_never_mixes_kv(release, weights, hub):
