@@ -28,6 +28,7 @@ class Checkpoint:
     max_output_tokens: int | None = None  # for every request, if the server's flags set it
     quantization: Quantization | None = None
     pooling: Pooling | None = None  # if it gives vectors, and no text
+    draft_folder: Path | None = None  # of the model or head that drafts for it
 
     @classmethod
     def open(cls, folder: Path, options: ConfigOptions | None = None) -> "Checkpoint":

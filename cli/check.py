@@ -1,5 +1,6 @@
 """The `check` command."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -10,8 +11,9 @@ from ..checkpoint.files import ModelFiles, read_json
 from ..checkpoint.opening import open_model
 from ..checkpoint.pooling import Pooling
 from ..checkpoint.quantization import QuantizationName
+from ..checkpoint.speculation import Speculation, fetch_drafter, read_speculation
 from ..common.errors import StartupError
-from .flags import ModelFlags
+from .flags import ModelFlags, SpeculativeConfig
 from .groups import with_flag_groups
 from .logs import one_line
 
@@ -27,6 +29,7 @@ def check(
         QuantizationName | None,
         Option("--quantization", "-q", metavar="NAME", help="As the nodes' flag."),
     ] = None,
+    speculative_config: SpeculativeConfig = None,
     source: ModelFlags,
 ) -> None:
     """Say whether a model will be served, and how, without its weights."""
@@ -34,10 +37,14 @@ def check(
         raise StartupError("check needs torch, which the nodes' image has and the router's lacks")
     folder = ModelFiles(model, source.revision, source.download_dir).fetch("config.json")
     read_json(folder / "config.json")  # a model that cannot be found is an error, not an answer
+    speculation, ranks = read_speculation(speculative_config), tensor_parallel_size
+    draft_folder = fetch_drafter(speculation, source, "config") if speculation else None
     try:
-        rows = _engine_rows(open_model(model, source, "config"), tensor_parallel_size, quantization)
-        checkpoint = open_model(model, source, "tokenizer")
+        rows = _engine_rows(open_model(model, source, "config"), ranks, quantization)
+        checkpoint = replace(open_model(model, source, "tokenizer"), draft_folder=draft_folder)
         rows |= _text_rows(checkpoint) | _image_rows(checkpoint)
+        if speculation and not checkpoint.pooling:
+            rows |= _drafter_rows(speculation, checkpoint, ranks)
     except StartupError as reason:
         _print({"Served": "no", "Because": str(reason)})
         raise Exit(1) from None
@@ -62,6 +69,16 @@ def _engine_rows(
         "Context": f"{checkpoint.resolve_max_model_len(None):,} tokens",
         "KV a token": f"{blueprint.uses.shape.kv_bytes_per_token(dtype):,} bytes in {dtype}",
     }
+
+
+def _drafter_rows(speculation: Speculation, checkpoint: Checkpoint, ranks: int) -> dict[str, str]:
+    from ..engine.proposers.loading import checked_drafter
+    from ..models.registry import blueprint_of
+
+    if not (drafter := checked_drafter(speculation, checkpoint, blueprint_of(checkpoint), ranks)):
+        return {}
+    kv_bytes = drafter.shape.kv_bytes_per_token(checkpoint.resolve_dtype("auto"))
+    return {"Drafter": f"{drafter.name}; {kv_bytes:,} KV bytes a token"}
 
 
 def _pooling_rows(checkpoint: Checkpoint, pooling: Pooling, ranks: int) -> dict[str, str]:

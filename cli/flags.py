@@ -42,6 +42,12 @@ def _json_option(summary: str) -> Any:
     return Option(parser=_json_object, metavar="JSON", help=summary)
 
 
+SpeculativeConfig = Annotated[
+    dict[str, Any] | None,
+    _json_option("A drafter: its method, model, num_speculative_tokens and quantization."),
+]
+
+
 @dataclass(frozen=True)
 class ModelFlags(ModelSettings):
     revision: Annotated[str | None, Option(help="Branch, tag or commit on the hub.")] = None
@@ -179,6 +185,7 @@ class EngineFlags:
     speculative_tokens: Annotated[
         int, Option(min=0, max=64, help="Guess up to this many tokens a step from the context.")
     ] = 0
+    speculative_config: SpeculativeConfig = None
     max_loras: Annotated[
         int, Option(min=1, max=4096, help="Adapters from --lora-dir that a node holds at once.")
     ] = 16

@@ -26,7 +26,7 @@ ROUTER_WIDE = {
 OF_ONE_MODEL = {
     *("served_model_name", "revision", "tokenizer", "tokenizer_revision", "hf_overrides"),
     *("chat_template", "tool_call_parser", "reasoning_parser", "default_chat_template_kwargs"),
-    *("lora_modules", "lora_dir", "runner", "convert", "pooler_config"),
+    *("lora_modules", "lora_dir", "runner", "convert", "pooler_config", "speculative_config"),
 }
 
 

@@ -35,6 +35,7 @@ from .execution.images import Vision, load_vision
 from .execution.lora import Adapters
 from .execution.memory import allocate_pool, default_num_blocks
 from .execution.runner import Runner
+from .proposers.loading import block_bytes, checked_drafter, load_drafter
 from .sampling.grammar import Grammars
 from .settings import EngineSettings
 
@@ -77,6 +78,8 @@ def load_engine(
     (device, gpu_fraction), threads = choose_device(settings), settings.threads or usable_cores()
     dummy = settings.load_format == "dummy"
     blueprint = blueprint_of(checkpoint, dummy, settings.quantization)
+    speculation = settings.speculation
+    drafting = checked_drafter(speculation, checkpoint, blueprint, shard.size, dummy)
     own_shape = shard.own_heads(blueprint.uses.shape)
     fp8_kv = settings.kv_cache_dtype == "fp8"
     kv = KvFormat(fp8_kv, stored_kv_scales(checkpoint.folder) if fp8_kv and not dummy else {})
@@ -109,7 +112,7 @@ def load_engine(
         max_num_batched_tokens=settings.max_num_batched_tokens
         or (512 if device.type == "cpu" else 8192),
         enable_prefix_caching=settings.enable_prefix_caching,
-        speculative_tokens=settings.speculative_tokens,
+        speculative_tokens=speculation.num_speculative_tokens if speculation else 0,
         adapter_slots=settings.max_loras if settings.enable_lora else 0,
         tower=vision.digest if vision else "",
         whole_images=bool(vision and vision.attends_both_ways),
@@ -119,19 +122,24 @@ def load_engine(
         groups=layout.groups,
     )
     limits = with_state_slots(limits)
-    lora = None
+    lora = drafter = None
+    if speculation and drafting:
+        with room_for("the drafter", device):
+            drafter, limits = load_drafter(drafting, speculation, model, target, limits)
     if adapters or limits.adapter_slots:
         with room_for("the adapters", device):
             lora = Adapters(model, adapters.values(), limits, settings.max_lora_rank)
     if not limits.num_blocks:
-        pages = _pages_that_fit(model, limits, page_bytes, settings, gpu_fraction, lora, vision)
+        extras = lora, vision, drafter
+        pages = _pages_that_fit(model, limits, page_bytes, settings, gpu_fraction, *extras)
         limits = _within(limits, shard.smallest(pages), page_bytes)
     pool_gib = limits.arena_pages * page_bytes / 2**30
     with room_for(f"{limits.num_blocks} KV blocks ({pool_gib:.1f} GiB) and a step", device):
         shape = model.kv_shape(limits.arena_pages, limits.block_size)
         flags = "--num-blocks" + " with --max-num-seqs" * bool(limits.state_slots)
         pool = allocate_pool(shape, model.kv_dtype, device, flags)
-        runner = Runner(model, pool, limits, not settings.enforce_eager, grammars, lora, vision)
+        capture = not settings.enforce_eager
+        runner = Runner(model, pool, limits, capture, grammars, lora, vision, drafter)
         warm_rates = _warm_up(
             runner, limits, _CPU_WARM_UP_TOKENS if pool.is_cpu else _GPU_WARM_UP_TOKENS
         )
@@ -191,13 +199,17 @@ def _pages_that_fit(
     gpu_fraction: float,
     adapters: Adapters | None,
     vision: Vision | None,
+    drafter: Model | None,
 ) -> int:
     device, tower = model.backend.device, vision.tower if vision else None
+    if drafter:  # its pool has as many blocks
+        page_bytes += -(-block_bytes(drafter, limits.block_size) // pages_a_block(limits.groups))
     if device.type == "cpu":
-        weight_bytes = model.weight_bytes + (tower.weight_bytes if tower else 0)
+        weight_bytes = sum(each.weight_bytes for each in (model, tower, drafter) if each)
         return default_num_blocks(page_bytes, weight_bytes, 1 / settings.node_count)
     with room_for(f"a step of --max-num-batched-tokens {limits.max_num_batched_tokens}", device):
-        budget = measure_memory(model, limits, gpu_fraction, not settings.enforce_eager, adapters)
+        capture = not settings.enforce_eager
+        budget = measure_memory(model, limits, gpu_fraction, capture, adapters, drafter)
     if tower:  # it runs while a step does
         with room_for("an image in the vision tower", device):
             budget = replace(budget, working=budget.working + tower.working_bytes())

@@ -223,7 +223,7 @@ class LLM(PoolingMethods):
         self._scheduler.add(self._generations.start(str(index), task.job.request).leader)
 
     def _complete(self, result: StepResult) -> None:
-        self._scheduler.complete()
+        self._scheduler.complete(result.seconds, result.draft_seconds)
         for generation, tokens in self._generations.accept(result.sampled).items():
             if generation.failure:
                 raise generation.failure

@@ -1,6 +1,7 @@
 """The arguments and results of `LLM`, under vLLM's names."""
 
 from dataclasses import dataclass, fields
+from os import PathLike
 from typing import Any
 
 from ..common.errors import RequestError, StartupError
@@ -27,6 +28,9 @@ def engine_settings(given: dict[str, Any]) -> EngineSettings:
         given["dtype"] = _DTYPE_NAMES.get(name, name)
     if given.get("kv_cache_dtype") == "fp8_e4m3":
         given["kv_cache_dtype"] = "fp8"
+    if isinstance(config := given.get("speculative_config"), dict):
+        paths = {key: str(value) for key, value in config.items() if isinstance(value, PathLike)}
+        given["speculative_config"] = config | paths
     try:
         settings = convert(given, EngineSettings)
     except RequestError as error:

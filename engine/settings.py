@@ -1,8 +1,9 @@
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ..checkpoint.config import DType
 from ..checkpoint.quantization import QuantizationName
+from ..checkpoint.speculation import Speculation, read_speculation
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,13 @@ class EngineSettings:
     overlap: bool = True
     enforce_eager: bool = False  # no captured steps
     speculative_tokens: int = 0
+    speculative_config: dict[str, Any] | None = None
     enable_lora: bool = False  # adapters may come on demand
     max_loras: int = 16  # of those, held at once
     max_lora_rank: int = 16
     node_index: int = 0  # among the `node_count` nodes that share this machine's memory and GPUs
     node_count: int = 1
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return read_speculation(self.speculative_config, self.speculative_tokens)

@@ -213,6 +213,10 @@ class Backend(ABC, Generic[Matrix]):
     def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         """One int32 token for each row of float32 `logits`, as `sampling.sample` defines it."""
 
+    def keep(self, x: Tensor, buffer: Tensor) -> None:
+        """Copy `x` to the first rows of `buffer`, which on a CPU is float32."""
+        buffer[: len(x)] = x
+
     def read_kv(self, kv: Tensor, blocks: Tensor) -> Tensor:
         """What these blocks hold, as float32 [k|v, kv_head, token, dim]."""
         return kv[blocks].permute(2, 1, 0, 3, 4).flatten(2, 3).float()

@@ -24,13 +24,14 @@ class Attention:
         norm: Callable[[Tensor, Pass], Tensor] | None = None,  # in place of the config's head norms
         matrices: Sequence[str] = ("q_proj", "k_proj", "v_proj"),  # only the first, to store no KV
         stored_by: str | None = None,  # the layer whose KV it then reads
+        inputs: int | None = None,  # if they are not the hidden size
     ) -> None:
         c, self._shard = config, loader.shard
 
         def heads(matrix: str, count: int) -> Part:
             own = self._shard.heads(count)
             rows = slice(own.start * c.head_dim, own.stop * c.head_dim)
-            return Part(f"{name}.{matrix}", count * c.head_dim, c.hidden_size, rows, ALL)
+            return Part(f"{name}.{matrix}", count * c.head_dim, inputs or c.hidden_size, rows, ALL)
 
         q = heads(matrices[0], c.num_attention_heads)
         stored = [heads(matrix, c.num_key_value_heads) for matrix in matrices[1:]]

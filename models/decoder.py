@@ -4,6 +4,7 @@ from abc import abstractmethod
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from ..checkpoint.config import ModelConfig
@@ -37,6 +38,10 @@ class Decoder(Model):
 
     @abstractmethod
     def block(self, loader: Loader, index: int) -> Block: ...
+
+    def mtp_block(self, loader: Loader) -> Block:
+        """That of its multi-token head, if `checkpoint.heads` knows of one."""
+        raise NotImplementedError
 
     def unused_tensors(self) -> str | None:
         """A pattern for those that its checkpoints may have, and that it leaves out."""
@@ -83,6 +88,22 @@ class Decoder(Model):
         if batch.images and batch.images.features is not None:
             rows[batch.images.rows] = batch.images.features[:, 0].to(rows.dtype)
         return rows
+
+    def tap(self, layer: int, tokens: int) -> Tensor:
+        """A buffer in which each forward leaves that layer's input. Ask before any capture."""
+        device, block = self.backend.device, self._blocks[layer]
+        dtype = torch.float32 if device.type == "cpu" else self.dtype
+        kept = torch.zeros(tokens, self.config.hidden_size, dtype=dtype, device=device)
+
+        def tapped(residual: Tensor, update: Tensor | None, kv: Any, step: Pass, /) -> Tensor:
+            step.ops.keep(self.block_input(residual, update, step), kept)
+            return block(residual, update, kv, step)
+
+        self._blocks[layer] = tapped
+        return kept
+
+    def block_input(self, residual: Tensor, update: Tensor | None, step: Pass) -> Tensor:
+        return residual if update is None else step.ops.add(residual, update)
 
     def forward(self, batch: Batch, pool: Tensor, project: Project | None = None) -> Tensor:
         step = Pass(self.backend, batch, project or self.project)

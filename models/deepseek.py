@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from ..checkpoint.config import ModelConfig
@@ -46,9 +47,19 @@ class Deepseek(Decoder):
         return Rotary(cos_sin, c.interleaved, c.head_dim, c.latent.qk_nope_head_dim, gains)
 
     def block(self, loader: Loader, index: int) -> Block:
-        c, name = self.config, f"model.layers.{index}"
+        return self._block(loader, self.config, index, self._choice)
+
+    def mtp_block(self, loader: Loader) -> Block:
+        """It has experts, and an indexer of its own if any layer has one."""
+        c, only = self.config, (self.config.num_hidden_layers,)
+        experts = c.experts and replace(c.experts, layers=only)
+        indexer = c.indexer and replace(c.indexer, layers=only)
+        return self._block(loader, replace(c, experts=experts, indexer=indexer), *only, Choice())
+
+    def _block(self, loader: Loader, c: LatentConfig, index: int, choice: Choice) -> Block:
+        name = f"model.layers.{index}"
         before_attention = RmsNorm(loader, c, f"{name}.input_layernorm")
-        attention = LatentAttention(loader, c, index, self._rotary, self._choice)
+        attention = LatentAttention(loader, c, index, self._rotary, choice)
         before_mlp = RmsNorm(loader, c, f"{name}.post_attention_layernorm")
         mlp = (
             Mixture(loader, c, c.experts, f"{name}.mlp")

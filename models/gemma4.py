@@ -160,6 +160,9 @@ class Gemma4(Decoder):
         rope = c.windowed_rope if c.windows[index] else c.rope_parameters
         return Gemma4Block(loader, c, index, self.cos_sin(rope, layer.head_dim, layer.turned_pairs))
 
+    def block_input(self, residual: Tensor, update: Tensor | None, step: Pass) -> Tensor:
+        return residual
+
     def forward(self, batch: Batch, pool: Tensor, project: Project | None = None) -> Tensor:
         step = Pass(self.backend, batch, project or self.project)
         x = self.embed(step)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..checkpoint.config import ModelConfig
-from ..checkpoint.hybrid import HybridConfig, qwen_config
+from ..checkpoint.hybrid import HybridConfig, LayerKind, qwen_config
 from ..layers.gated_attention import GatedAttention
 from ..layers.linear import Pass
 from ..layers.loader import Loader
@@ -27,10 +27,18 @@ class Qwen35(Decoder):
         return r"(^|\.)(mtp|visual)\."  # a head that drafts, and the tower
 
     def block(self, loader: Loader, index: int) -> Block:
-        c, name = self.config, f"model.layers.{index}"
+        c = self.config
+        is_sparse = bool(c.experts and index in c.experts.layers)
+        return self._block(loader, f"model.layers.{index}", c.kinds[index], is_sparse)
+
+    def mtp_block(self, loader: Loader) -> Block:
+        return self._block(loader, "mtp.layers.0", "full_attention", is_sparse=True)
+
+    def _block(self, loader: Loader, name: str, kind: LayerKind, is_sparse: bool) -> Block:
+        c = self.config
         before_mixer = RmsNorm(loader, c, f"{name}.input_layernorm")
         mixer: Callable[[Tensor, Any, Pass], Tensor]
-        if c.kinds[index] == "linear_attention":
+        if kind == "linear_attention":
             mixer = RecurrentMixer(loader, c, f"{name}.linear_attn")
         else:
             mixer = GatedAttention(
@@ -39,7 +47,7 @@ class Qwen35(Decoder):
         before_mlp = RmsNorm(loader, c, f"{name}.post_attention_layernorm")
         mlp = (
             Mixture(loader, c, c.experts, f"{name}.mlp")
-            if c.experts and index in c.experts.layers
+            if c.experts and is_sparse
             else Mlp(loader, c, f"{name}.mlp")
         )
 

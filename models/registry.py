@@ -56,7 +56,8 @@ def blueprint_of(
     if dummy and checkpoint.quantization:
         rounding = rounding or nearest_rounding(checkpoint.quantization)
     found = _of_first_tier(checkpoint, dummy)
-    uses = replace(found.uses, forms=forms_of(checkpoint, rounding))
+    forms = forms_of(checkpoint.quantization, checkpoint.stored_dtype, rounding)
+    uses = replace(found.uses, forms=forms)
     schemes = schemes_of(checkpoint.quantization, rounding)
     return replace(found, uses=uses, rounding=rounding, schemes=schemes)
 

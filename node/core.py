@@ -104,8 +104,10 @@ class NodeCore:
             if step or before == (len(self.prefill.jobs), len(self.receiver.fetches)):
                 return step
 
-    def complete(self, sampled: Iterable[Result], seconds: float, now: float) -> None:
-        self.meter.record_step(self.scheduler.complete(), seconds)
+    def complete(
+        self, sampled: Iterable[Result], seconds: float, now: float, draft_seconds: float = 0
+    ) -> None:
+        self.meter.record_step(self.scheduler.complete(seconds, draft_seconds), seconds)
         self.decode.accept(sampled)
         self.update(now)
 

@@ -109,6 +109,8 @@ class NodeMetrics(Collector):
             ("vllm:generation_tokens", "Tokens generated.", totals.generated_tokens),
             ("vllm:prefix_cache_queries", "Prompt tokens looked up.", totals.prompt_tokens),
             ("vllm:prefix_cache_hits", "Prompt tokens found in a cache.", totals.cached_tokens),
+            ("vllm:spec_decode_num_drafts", "Times that a stream got guesses.", drafter.rounds),
+            ("batonkv_draft_seconds", "Time spent making guesses.", drafter.seconds),
             ("vllm:spec_decode_num_draft_tokens", "Tokens guessed ahead.", drafter.drafted),
             ("vllm:spec_decode_num_accepted_tokens", "Right guesses.", drafter.accepted),
             ("batonkv_recomputed_tokens", "Tokens redone after preemption.", counts.recomputed),

@@ -129,7 +129,9 @@ class Node:
         self._steps = StepLoop(
             engine.runner,
             lambda: self.core.plan(self._loop.time()),
-            lambda result: self.core.complete(result.sampled, result.seconds, self._loop.time()),
+            lambda result: self.core.complete(
+                result.sampled, result.seconds, self._loop.time(), result.draft_seconds
+            ),
             overlap=engine.overlap,
             on_step_done=lambda: self._loop.call_soon_threadsafe(self._step_done),
         )

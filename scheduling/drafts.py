@@ -1,10 +1,11 @@
-"""Speculation: guessing a stream's next tokens from where its last few occurred before.
+"""Speculation: guessing a stream's next tokens, here from where its last few occurred before.
 
 Drafts ride at the end of a planned chunk, on whatever budget and blocks are left over. They are no
 part of their sequence until a draw agrees with them, so a wrong one needs no undoing.
 """
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from ..cache.manager import CacheManager
@@ -42,40 +43,81 @@ class NgramGuesser:
             self._match = min(self._match + 2, _LONGEST_MATCH)
 
 
-class Drafter:
-    def __init__(self, settings: SchedulerSettings, cache: CacheManager) -> None:
-        self.drafted = self.accepted = 0
-        self._settings, self._cache = settings, cache
-        self._guessers: dict[Sequence, NgramGuesser] = {}
+def can_check_drafts(chunk: Chunk, sequence: Sequence) -> bool:
+    """Whether it is a stream's next token. A beam lives for one draw."""
+    streams = chunk.draw and not chunk.draw.sampling.beam_search and len(chunk.tokens) == 1
+    return bool(streams) and sequence.state is State.RUNNING
 
+
+class Drafter(ABC):
+    def __init__(self, settings: SchedulerSettings, cache: CacheManager) -> None:
+        self.rounds = self.drafted = self.accepted = 0  # a round is one chunk's drafts
+        self.seconds = 0.0
+        self._settings, self._cache = settings, cache
+
+    @abstractmethod
     def awaits(self, step: Step, members: list[Sequence]) -> bool:
         """Whether planning should wait for this step's tokens, which drafts start from."""
-        return bool(step.num_drafts) or any(self._guesses(step, members))
 
-    def extend(self, step: Step, members: list[Sequence]) -> None:
-        """Add drafts to a step that is fully planned, and is the only one in flight."""
-        for chunk, sequence, guess in self._guesses(step, members):
-            most = min(len(guess), self._room(step), sequence.max_len - chunk.end - 1)
-            if drafts := guess[: self._cache.add_drafts(sequence, most, chunk.places)]:
-                chunk.tokens, chunk.drafts = chunk.tokens + drafts, len(drafts)
-                chunk.blocks = sequence.blocks
-                step.num_tokens += len(drafts)
-                step.num_drafts += len(drafts)
-                self.drafted += len(drafts)
+    @abstractmethod
+    def extend(self, step: Step, members: list[Sequence], may_draft: bool) -> None:
+        """For each step, once it is fully planned. It may have drafts if no other is in flight."""
+
+    @abstractmethod
+    def forget(self, sequence: Sequence) -> None: ...
+
+    @abstractmethod
+    def _learn(self, sequence: Sequence, right: bool) -> None: ...
+
+    def record(self, step: Step, seconds: float, draft_seconds: float) -> None:
+        """What a step took, and what making its drafts took before that."""
+        self.seconds += draft_seconds
 
     def judge(self, sequence: Sequence, right: bool) -> None:
         """The token just appended was drawn in a draft's place."""
         self.accepted += right
-        self._guessers[sequence].learn(right)
         if sequence.state is not State.RUNNING:  # preempted, so its KV is gone
             return
+        self._learn(sequence, right)
         if right:
             self._cache.fill(sequence, len(sequence.tokens), "computed")
         else:
             self._cache.drop_drafts(sequence)
 
+    def _add(self, step: Step, chunk: Chunk, sequence: Sequence, guess: list[int]) -> int:
+        """As much of it as there is room for. How much."""
+        most = min(len(guess), self._room(step), sequence.max_len - chunk.end - 1)
+        if count := self._cache.add_drafts(sequence, most, chunk.places) if most > 0 else 0:
+            chunk.tokens, chunk.drafts = chunk.tokens + guess[:count], count
+            chunk.blocks = sequence.blocks
+            step.num_tokens += count
+            step.num_drafts += count
+            self.rounds, self.drafted = self.rounds + 1, self.drafted + count
+        return count
+
+    def _room(self, step: Step) -> int:
+        settings = self._settings
+        return min(settings.cheap_step_tokens, settings.max_num_batched_tokens) - step.num_tokens
+
+
+class NgramDrafter(Drafter):
+    def __init__(self, settings: SchedulerSettings, cache: CacheManager) -> None:
+        super().__init__(settings, cache)
+        self._guessers: dict[Sequence, NgramGuesser] = {}
+
+    def awaits(self, step: Step, members: list[Sequence]) -> bool:
+        return bool(step.num_drafts) or any(self._guesses(step, members))
+
+    def extend(self, step: Step, members: list[Sequence], may_draft: bool) -> None:
+        for chunk, sequence, guess in self._guesses(step, members) if may_draft else ():
+            self._add(step, chunk, sequence, guess)
+
     def forget(self, sequence: Sequence) -> None:
         self._guessers.pop(sequence, None)
+
+    def _learn(self, sequence: Sequence, right: bool) -> None:
+        if guesser := self._guessers.get(sequence):
+            guesser.learn(right)
 
     def _guesses(
         self, step: Step, members: list[Sequence]
@@ -83,13 +125,8 @@ class Drafter:
         for chunk, sequence in zip(step.chunks, members, strict=True):
             if not self._settings.speculative_tokens or self._room(step) <= 0:
                 return
-            streams = chunk.draw and len(chunk.tokens) == 1 and sequence.state is State.RUNNING
-            if streams and not sequence.needs_history:
+            if can_check_drafts(chunk, sequence):
                 if sequence not in self._guessers:
                     self._guessers[sequence] = NgramGuesser(self._settings.speculative_tokens)
                 if guess := self._guessers[sequence].guess(sequence.tokens):
                     yield chunk, sequence, guess
-
-    def _room(self, step: Step) -> int:
-        settings = self._settings
-        return min(settings.cheap_step_tokens, settings.max_num_batched_tokens) - step.num_tokens

@@ -9,8 +9,8 @@ from operator import attrgetter
 from ..cache.grouped import GroupedManager
 from ..cache.manager import CacheManager
 from .adapters import AdapterSlots
-from .drafts import Drafter
 from .images import ImageGate
+from .model_drafts import drafter_for
 from .sequence import Sequence, State
 from .settings import SchedulerSettings
 from .step import PENDING, Chunk, SampleRequest, Scoring, Step
@@ -30,7 +30,7 @@ class Scheduler:
         self.settings = settings
         self.cache = _cache_manager(settings)
         self.pool = self.cache.pool
-        self.drafter, self.images = Drafter(settings, self.cache), ImageGate(settings)
+        self.drafter, self.images = drafter_for(settings, self.cache), ImageGate(settings)
         self.adapters = AdapterSlots(settings.adapter_slots)
         self.waiting: list[Sequence] = []  # both lists have the most important first
         self.admitted: list[Sequence] = []
@@ -100,14 +100,14 @@ class Scheduler:
                 self._schedule(sequence, sequence.backlog, step, members)
         if not members:
             return None
-        if not self._in_flight and not self.starved:
-            self.drafter.extend(step, members)
+        self.drafter.extend(step, members, may_draft=not self._in_flight and not self.starved)
         self._in_flight.append((step, members))
         return step
 
-    def complete(self) -> Step:
+    def complete(self, seconds: float = 0, draft_seconds: float = 0) -> Step:
         """The oldest step in flight is done. The caller appends the tokens that it sampled."""
         step, members = self._in_flight.popleft()
+        self.drafter.record(step, seconds, draft_seconds)
         for chunk, sequence in zip(step.chunks, members, strict=True):
             sequence.steps_in_flight -= 1
             sequence.pending -= chunk.draw is not None
@@ -211,6 +211,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1
         sequence.preemptions += 1
+        self.drafter.forget(sequence)
         sequence.loads, sequence.expected_reuse = False, 0
         self._move(sequence, State.WAITING)
 

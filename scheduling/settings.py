@@ -1,6 +1,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from ..protocol.groups import Groups, pages_a_block, pages_a_snapshot, pages_to_admit
 
@@ -20,6 +21,8 @@ class SchedulerSettings:
     whole_images: bool = False  # an image's tokens attend both ways, so they share a chunk
     groups: Groups = ()
     state_slots: int = 0  # for live states, if a group has any
+    drafter: Literal["ngram", "small model", "head"] = "ngram"
+    drafter_context: int = 0  # the longest sequence that one with weights can read
 
     @property
     def num_pages(self) -> int:

@@ -19,6 +19,7 @@ class SampleRequest(Struct):
     position: int  # among the generated tokens
     history: list[int] | None = None  # prompt and output so far, if the sampling depends on them
     prompt_len: int = 0
+    guessing_for: int | None = None  # that sequence, if `history` may end in drafts
 
 
 _ANY_DRAW = SampleRequest(Sampling(max_tokens=1, seed=0, temperature=0), choice=0, position=0)
@@ -55,6 +56,7 @@ class Step(Struct):
     copies: list[tuple[int, int]] = []  # (from, to), made before the chunks are computed
     num_tokens: int = 0
     num_drafts: int = 0  # among those
+    drafter: list[Chunk] = []  # for a drafter with weights, in its own pool. It fills in the drafts
 
     def for_followers(self) -> "Step":
         """Other ranks compute their share of the same logits, but what they draw is unused."""

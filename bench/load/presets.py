@@ -26,9 +26,14 @@ async def prefill(client: Client, words: Words) -> Figures:
     return {"tokens_per_s": tokens / sum(outcome.first_token_s for outcome in client.outcomes)}
 
 
-async def batch(client: Client, words: Words) -> Figures:
+def batch_lengths() -> list[tuple[int, int]]:
+    """Of each prompt and its output."""
     draw = random.Random(0)  # every run does the same amount of work
-    lengths = [(draw.randint(32, 256), draw.randint(32, 256)) for _ in range(32)]
+    return [(draw.randint(32, 256), draw.randint(32, 256)) for _ in range(32)]
+
+
+async def batch(client: Client, words: Words) -> Figures:
+    lengths = batch_lengths()
     await asyncio.gather(*[client.complete(words.take(size), output) for size, output in lengths])
     return _output_rate(client.outcomes)
 

@@ -121,9 +121,17 @@ adapters:
   # Adapters that nodes always hold, as NAME: a folder in the pod, or a name on the hub.
   modules: {}
 
-# Guess up to this many tokens a step from the context. 0: none.
+# Guess tokens ahead, and check them in one step (docs/speculation.md).
 speculation:
+  # The most guesses a step. Alone, it guesses from the context. 0: none, or 4 with a drafter.
   tokens: 0
+  # A drafter: draft_model, eagle3, or mtp for the checkpoint's own head. Empty: as `model` is.
+  method: ""
+  # For draft_model and eagle3: a hub name, a bucket or a folder in the pod.
+  model: ""
+  revision: ""
+  # fp8, int8 or int4 round the drafter as it loads.
+  quantization: ""
 
 # auto (NIXL on a GPU), nixl or tcp.
 kvTransport: auto

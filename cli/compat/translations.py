@@ -4,8 +4,10 @@ import json
 from collections.abc import Callable, Collection
 from typing import Any
 
+from ...checkpoint.speculation import read_speculation
+from ...common.errors import StartupError
 from .syntax import Value, count_of
-from .table import GRAPHS, KERNELS, MEDIA, SPECULATION
+from .table import GRAPHS, KERNELS, MEDIA
 
 # None leaves a flag at its default. A dict is added to the flag's JSON.
 Flags = dict[str, Value | dict[str, Any] | None]
@@ -51,13 +53,15 @@ def _lora_modules(entries: list[str]) -> Flags:
 
 
 def _speculation(text: str) -> Flags:
-    lookups = "prompt_lookup_min", "prompt_lookup_max"  # each sequence finds its own length
-    config = _object(text, ["method", "model", "num_speculative_tokens", *lookups], SPECULATION)
-    count = config.get("num_speculative_tokens")
-    kinds = [config[key] for key in ("method", "model") if key in config]
-    if count is None or not kinds or any(kind not in ("ngram", "[ngram]") for kind in kinds):
-        raise Refusal(SPECULATION)
-    return {"speculative-tokens": str(count)}
+    if not isinstance(config := _json(text), dict):
+        raise Refusal("it must be a JSON object")
+    try:
+        speculation = read_speculation(config)
+    except StartupError as error:
+        raise Refusal(str(error).partition(": ")[2]) from None
+    if speculation and speculation.method == "ngram":
+        return {"speculative-tokens": str(speculation.num_speculative_tokens)}
+    return {"speculative-config": text}
 
 
 def _kv_transfer(text: str) -> Flags:

@@ -82,13 +82,14 @@ def measure_memory(
     fraction: float,
     capture: bool,
     adapters: Adapters | None,
+    drafter: Model | None = None,
 ) -> MemoryBudget:
     """Rehearse on a small pool. The graphs hold its address, so they are captured again later."""
     device = model.backend.device
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     weights = torch.cuda.memory_reserved(device)
-    rehearse(model, limits, capture, adapters)
+    rehearse(model, limits, capture, adapters, drafter)
     working = torch.cuda.max_memory_reserved(device) - weights
     gc.collect()
     torch.cuda.empty_cache()
@@ -97,7 +98,11 @@ def measure_memory(
 
 
 def rehearse(
-    model: Model, limits: SchedulerSettings, capture: bool, adapters: Adapters | None = None
+    model: Model,
+    limits: SchedulerSettings,
+    capture: bool,
+    adapters: Adapters | None = None,
+    drafter: Model | None = None,
 ) -> None:
     """Run the step that needs most memory: every token, and a costly draw for each sequence."""
     sequences = min(limits.max_num_seqs, limits.max_num_batched_tokens)
@@ -112,8 +117,9 @@ def rehearse(
     limits = replace(limits, num_blocks=blocks, state_slots=slots)
     shape = model.kv_shape(limits.arena_pages, limits.block_size)
     pool = allocate_pool(shape, model.kv_dtype, model.backend.device)
-    runner = Runner(model, pool, limits, capture, adapters=adapters)
-    runner.launch(Step(chunks, num_tokens=sum(lengths))).result()
+    runner = Runner(model, pool, limits, capture, adapters=adapters, drafter=drafter)
+    read = [chunk for chunk in chunks if chunk.end <= limits.drafter_context]
+    runner.launch(Step(chunks, num_tokens=sum(lengths), drafter=read)).result()
 
 
 @contextmanager

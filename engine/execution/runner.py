@@ -18,6 +18,7 @@ from ...kernels.device import Mark, SideStream, bind_thread, upload
 from ...models.model import Model
 from ...scheduling.settings import SchedulerSettings
 from ...scheduling.step import PENDING, Result, SampleRequest, Step
+from ..proposers.kinds import proposer_for
 from ..proposers.verify import draws_after_drafts, one_token_a_chunk, up_to_first_wrong_draft
 from ..sampling.grammar import Grammars
 from ..sampling.sampler import SampledTokens, Sampler
@@ -33,6 +34,7 @@ from .lora import Adapters, Runs
 class StepResult:
     sampled: list[Result]
     seconds: float
+    draft_seconds: float = 0.0  # before those
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class _Queued:
     drawn: SampledTokens | None
     start: Mark
     end: Mark
+    drafting: Mark | None  # when that began
 
 
 class Runner:
@@ -54,11 +57,14 @@ class Runner:
         grammars: Grammars | None = None,
         adapters: Adapters | None = None,
         vision: Vision | None = None,
+        drafter: Model | None = None,
     ) -> None:
         self._model, self._pool, self._backend = model, pool, model.backend
         self._device = device = self._backend.device
         self._inputs, self._vision = InputBuffers(settings, device), vision
         self._adapters, self._settings = adapters, settings
+        vocab = model.shape.vocab_size
+        self._proposer = drafter and proposer_for(drafter, vocab, settings, grammars, capture)
         capture &= model.can_capture and model.shard.can_replay
         eager = partial(model.forward, pool=pool)
         captured = checked_capture(model, eager, self._inputs, settings) if capture else eager
@@ -85,6 +91,9 @@ class Runner:
 
     @torch.inference_mode()
     def _queue(self, step: Step) -> _Queued:
+        drafting = None
+        if self._proposer and step.drafter:
+            drafting, step = Mark(self._device), self._proposer.propose(step)
         start = Mark(self._device)
         if step.copies:
             self._backend.copy_blocks(self._pool, *self._indices(step.copies).unbind(1))
@@ -95,7 +104,9 @@ class Runner:
         self._copy_snapshots(step, "save")
         prompts = PromptScores(step, hidden, self._prompt_logits)
         self._last = self._sample(step, hidden)
-        return _Queued(step, prompts, self._last, start, end=Mark(self._device))
+        if self._proposer:
+            self._proposer.observe(step, hidden, self._last)
+        return _Queued(step, prompts, self._last, start, Mark(self._device), drafting)
 
     @torch.inference_mode()
     def _read(self, queueing: Future[_Queued]) -> StepResult:
@@ -105,7 +116,8 @@ class Runner:
             sampled: list[Result] = [*queued.prompts.read()]
             drawn = queued.drawn.read() if queued.drawn else []
         sampled += up_to_first_wrong_draft(queued.step, drawn) if queued.step.num_drafts else drawn
-        return StepResult(sampled, queued.end.seconds_since(queued.start))
+        draft_seconds = queued.start.seconds_since(queued.drafting) if queued.drafting else 0.0
+        return StepResult(sampled, queued.end.seconds_since(queued.start), draft_seconds)
 
     def _hidden(self, step: Step, batch: Batch) -> Tensor:
         eager: Callable[[Batch, Tensor], Tensor]

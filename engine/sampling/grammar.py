@@ -3,7 +3,7 @@
 import functools
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -27,6 +27,31 @@ class _Progress:
     matcher: LLMatcher
     consumed: int  # how many of the sequence's tokens, the prompt's included
     seconds_left: float = _SECONDS_SAVED_UP
+    ahead: tuple[LLMatcher, list[int]] | None = None  # a copy, and what more it has consumed
+    supposed_s: dict[int, float] = field(default_factory=dict)  # by how many tokens ahead
+
+    def advance(self, new: list[int]) -> tuple[LLMatcher, bytes]:
+        started, self.ahead = time.thread_time(), None
+        self.matcher.consume_tokens(new)
+        mask = self.matcher.compute_bitmask()
+        drafted_s = sum(seconds for ahead, seconds in self.supposed_s.items() if ahead < len(new))
+        earned = len(new) * _SECONDS_A_TOKEN - (time.thread_time() - started) - drafted_s
+        self.consumed, self.supposed_s = self.consumed + len(new), {}
+        self.seconds_left = min(self.seconds_left + earned, _SECONDS_SAVED_UP)
+        if self.seconds_left < 0:
+            raise ValueError(f"it takes over {_SECONDS_A_TOKEN * 1000:g} ms a token")
+        return self.matcher, mask
+
+    def suppose(self, new: list[int]) -> tuple[LLMatcher, bytes]:
+        """Drafts may be wrong, so they spoil only a copy. Their time counts once they are right."""
+        if not self.ahead or self.ahead[1] != new[: len(self.ahead[1])]:
+            self.ahead = self.matcher.deep_copy(), []
+        (matcher, consumed), started = self.ahead, time.thread_time()
+        matcher.consume_tokens(new[len(consumed) :])
+        self.ahead, mask = (matcher, new), matcher.compute_bitmask()
+        if new:
+            self.supposed_s[len(new)] = time.thread_time() - started
+        return matcher, mask
 
 
 class Grammars:
@@ -68,19 +93,14 @@ class Grammars:
     def _allowed(self, sequence: int, draw: SampleRequest, vocab_size: int) -> np.ndarray:
         """One bit for each token."""
         assert draw.history is not None and draw.sampling.grammar
+        sequence = sequence if draw.guessing_for is None else draw.guessing_for
         progress = self._progress.get(sequence)
         if progress is None:
             fresh = self._compiled(draw.sampling.grammar).deep_copy()
             progress = self._progress.put(sequence, _Progress(fresh, draw.prompt_len))
-        matcher, end = progress.matcher, draw.prompt_len + draw.position
-        started, new = time.thread_time(), draw.history[progress.consumed : end]
-        matcher.consume_tokens(new)
-        packed = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        earned = len(new) * _SECONDS_A_TOKEN - (time.thread_time() - started)
-        progress.consumed = end
-        progress.seconds_left = min(progress.seconds_left + earned, _SECONDS_SAVED_UP)
-        if progress.seconds_left < 0:
-            raise ValueError(f"it takes over {_SECONDS_A_TOKEN * 1000:g} ms a token")
+        follow = progress.advance if draw.guessing_for is None else progress.suppose
+        matcher, mask = follow(draw.history[progress.consumed : draw.prompt_len + draw.position])
+        packed = np.frombuffer(mask, np.uint8)
         if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0]
             raise ValueError("it has too many rules" if "symbols.len()" in reason else reason)

@@ -133,6 +133,13 @@ class CpuBackend(Backend[PackedMatrix]):
         x = _dense(x, torch.float32, rows, width)
         return self._call("scale", rows, width, x, width, float(factor))
 
+    def keep(self, x: Tensor, buffer: Tensor) -> None:
+        rows, width = x.shape
+        into = _floats(buffer[:rows], rows, width)
+        call = Call("scale", rows, (into, _floats(x, rows, width), width, 1.0))
+        recording = Recording.current.get()
+        (recording.calls.append if recording else self.library.run_once)(call)
+
     def norm_span(self, x: Tensor, weight: Tensor, start: int, eps: float) -> Tensor:
         (rows, width), span = x.shape, weight.numel()
         x = _dense(x, torch.float32, rows, max(width, start + span))

@@ -129,9 +129,9 @@ def _give_buffers(
     buffers: dict[UntypedStorage, Tensor] = {}
     spare: dict[int, list[Tensor]] = defaultdict(list)
     for index, call in enumerate(calls):
-        (out,) = _activations(call.arguments[:1])
-        size = out.nbytes() // torch.float32.itemsize
-        buffers[out] = spare[size].pop() if spare[size] else memory.zeros([size], torch.float32)
+        for out in _activations(call.arguments[:1]):  # unless it is the caller's own
+            size = out.nbytes() // torch.float32.itemsize
+            buffers[out] = spare[size].pop() if spare[size] else memory.zeros([size], torch.float32)
         for activation in dict.fromkeys(_activations(call.arguments)):
             if last_use[activation] == index:
                 spare[len(buffers[activation])].append(buffers[activation])

@@ -1,11 +1,14 @@
 """The paper's claims, and that each timed benchmark still runs. No time is judged here."""
 
+import json
+
 import pytest
 from msgspec.structs import replace
 
 from batonkv.bench import (
     adapters,
     disk,
+    drafters,
     handoff,
     lookup,
     neighbours,
@@ -47,6 +50,13 @@ def test_the_adapters_benchmark_runs(tiny_model, capsys):
     small = {"clients": 2, "prompt_tokens": 8, "output_tokens": 4, "requests": 4, "rounds": 1}
     adapters.main(str(tiny_model), adapters=8, **small)
     assert "8 loads of" in (shown := capsys.readouterr().out) and "% loading" in shown
+
+
+@pytest.mark.real
+def test_the_drafters_benchmark_runs(tiny_model, capsys):
+    config = json.dumps({"model": str(tiny_model)})
+    drafters.main(str(tiny_model), config, max_tokens=8, scale=0.02, threads=1)
+    assert "| One chat |" in (shown := capsys.readouterr().out) and " of 32 |" in shown
 
 
 def test_the_timed_benchmarks_run(tiny_model, capsys):

@@ -42,6 +42,13 @@ def test_a_tuned_model_is_described(check, tiny_model, tmp_path):
     )
 
 
+def test_a_drafter_is_described_or_refused(check, tiny_model, tmp_path):
+    _, rows = check(model := edited_copy(tiny_model, tmp_path), f"-sc.model={tiny_model}")
+    assert rows["Drafter"] == "a small model, LlamaForCausalLM; 256 KV bytes a token"
+    status, rows = check(model, "-sc.method=mtp")
+    assert status == 1 and "no multi-token head for LlamaForCausalLM" in rows["Because"]
+
+
 def test_a_vision_model_says_whether_it_takes_images(check, tmp_path):
     assert check(save_vision_model(tmp_path, "gemma3"))[1]["Images"] == "yes"
     (tmp_path / "preprocessor_config.json").unlink()

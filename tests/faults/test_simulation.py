@@ -29,6 +29,13 @@ def test_so_do_they_with_windows_and_states():
         assert seen[event], f"no seed reached: {event}"
 
 
+def test_so_do_they_with_drafters():
+    kinds = [("drafter", *groups) for groups in ((), *GROUP_KINDS)]
+    seen = sum((simulate(seed, kinds[seed % 4]) for seed in range(20)), Counter())
+    for event in "draft of a small model", "draft of a head", "crash", "drain", "preemption":
+        assert seen[event], f"no seed reached: {event}"
+
+
 async def skip_the_quarantine(client, fetch):
     return True
 

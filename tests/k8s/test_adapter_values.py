@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from support.k8s.control_plane import render
 from support.k8s.manifests import flags_of, pod_of
 
@@ -23,6 +25,18 @@ def test_routers_and_nodes_share_the_folder_and_only_nodes_load_adapters():
             assert list(flags["lora_modules"]) == ["1: a=/b/$(HOME) #c"]
             limits = [flags[name] for name in ("max_loras", "max_lora_rank", "speculative_tokens")]
             assert limits == [32, 64, 5]
+
+
+def test_a_drafter_goes_to_the_nodes_that_may_decode():
+    def configs(speculation, **values):
+        objects = render({"model": {"name": "org/model"}, "speculation": speculation} | values)
+        return [flags_of(pod_of(objects, r))["speculative_config"] for r in ("prefill", "decode")]
+
+    small = {"model": '/a/$(HOME) "b" #c', "quantization": "int8"}
+    assert configs(small | {"tokens": 3}) == [None, small | {"num_speculative_tokens": 3}]
+    assert configs({"method": "mtp"}, rebalance=True) == [{"method": "mtp"}] * 2
+    with pytest.raises(AssertionError, match=r"eagle3 needs speculation\.model"):
+        configs({"method": "eagle3"})
 
 
 def test_each_model_has_a_folder_of_its_own():

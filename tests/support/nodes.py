@@ -29,11 +29,11 @@ def built_model(folder, backend, dtype, max_model_len, shard=None, model_impl="a
     return blueprint.build(Target(backend, dtype, max_model_len, shard or Shard()))
 
 
-def small_engine(model, adapters=None, options=None, **settings):
+def small_engine(model, adapters=None, options=None, shard=None, **settings):
     small = {"dtype": "float32", "device": "cpu", "threads": 1, "num_blocks": 64}
     small |= {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 32}
     checkpoint = Checkpoint.open(model, options)
-    return load_engine(checkpoint, EngineSettings(**small | settings), adapters)
+    return load_engine(checkpoint, EngineSettings(**small | settings), adapters, shard)
 
 
 def scored_request(prompt, max_tokens=6, **fields):

@@ -73,8 +73,8 @@ spec:
             {{- range $name, $place := ($.Values.adapters).modules }}
             - {{ include "batonkv.literal" (printf "--lora-modules=%s=%s" $name $place) }}
             {{- end }}
-            {{- with ($.Values.speculation).tokens }}
-            - --speculative-tokens={{ int . }}
+            {{- with include "batonkv.speculationArg" (list $ $role) }}
+            {{- nindent 12 . }}
             {{- end }}
             {{- with $own.hostCacheGiB }}
             - --host-cache-gib={{ . }}

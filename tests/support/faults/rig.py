@@ -29,6 +29,7 @@ from batonkv.scheduling.settings import SchedulerSettings
 from batonkv.scheduling.sizing import with_state_slots
 from support.faults.hardware import TagMemory, TagRunner, TagTransport
 from support.faults.world import Network, SimProcess, VirtualLoop
+from support.tag_drafter import DraftedTagModel
 from support.tags import TAG_VOCAB, TagModel, expected_output
 
 
@@ -48,6 +49,8 @@ class Rig:
         limits = {"max_num_seqs": 16, "max_num_batched_tokens": 32, "groups": self.groups} | limits
         limits = with_state_slots(SchedulerSettings(num_blocks, size, self._context, **limits))
         model = TagModel(limits.num_pages + tier_blocks, size, self.groups)
+        if limits.drafter != "ngram":
+            model = DraftedTagModel(len(model.blocks), limits)
         memory = TagMemory(model, random)
         transports = [
             TagTransport(t, memory, self._tickets, self.network) for t in self._transports

@@ -1,7 +1,7 @@
 """Random requests and faults on a random fleet, all from one seed.
 
 To repeat seed 7, or run many:  cd tests && python -m support.faults.simulation 7 [STOP]
-Add `window`, `state` or both, for a model with such cache groups.
+Add `window`, `state` or both, for a model with such cache groups, and `drafter` for nodes with one.
 """
 
 import asyncio
@@ -27,6 +27,7 @@ class Simulation:
     def __init__(self, seed, kinds=()):
         self.rig = Rig(seed, block_size=4, context=64, one_sided=seed % 4 > 0, **SHORT_LEASES)
         self.random, self.seen = self.rig.random, Counter()
+        self._has_drafters, kinds = "drafter" in kinds, set(kinds) - {"drafter"}
         self.rig.groups = random_groups(self.random, kinds) if kinds else ()
         self._prompts = [self._tokens(self.random.randint(1, 30)) for _ in range(3)]
         self._weights = {"light": 1, "heavy": 3} if seed % 3 == 0 else {}
@@ -58,6 +59,9 @@ class Simulation:
                 self.seen["tail fetched"] += node.core.scheduler.cache.counts.prompt["fetched"] > 0
                 self.seen["tail found"] += node.core.scheduler.cache.counts.prompt["local"] > 0
             self.seen["accepted draft"] += node.core.scheduler.drafter.accepted
+            if self._has_drafters:
+                scheduler = node.core.scheduler
+                self.seen[f"draft of a {scheduler.settings.drafter}"] += scheduler.drafter.accepted
 
     def _caller(self):
         if not self._weights:
@@ -81,8 +85,14 @@ class Simulation:
             max_num_seqs=random.choice([2, 16]),
             max_num_batched_tokens=random.choice([5, 16, 64]),
             enable_prefix_caching=random.random() < 0.9,
-            speculative_tokens=random.choice([0, 0, 4]),
+            **self._drafting(),
         )
+
+    def _drafting(self):
+        if not self._has_drafters:
+            return {"speculative_tokens": self.random.choice([0, 0, 4])}
+        kind, context = self.random.choice(["small model", "head"]), self.random.choice([40, 64])
+        return {"speculative_tokens": 4, "drafter": kind, "drafter_context": context}
 
     async def _client(self, fleet):
         random = self.random

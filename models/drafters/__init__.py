@@ -1,0 +1,1 @@
+"""Models that draft for another: heads on its hidden states, or a small one of any kind."""
