@@ -7,6 +7,7 @@ import torch
 
 from ...common.errors import StartupError
 from ...kernels.backend import Forward
+from ...kernels.gpu.graphs import BucketedSteps
 from ...kernels.selfcheck import compare
 from ...models.model import Model
 from ...scheduling.settings import SchedulerSettings
@@ -20,14 +21,19 @@ def checked_capture(
     model: Model, eager: Forward, inputs: InputBuffers, limits: SchedulerSettings
 ) -> Forward | None:
     """None if capturing fails or changes the result. It writes to the pool's first blocks."""
-    # A padded batch may take another path through the matrix products, and round differently.
-    tolerance = 1e-3 if model.kv_dtype == torch.float32 else 0.1
+    # A padded batch may take another path through the matrix products, and every layer adds to the
+    # difference in rounding. So only the same shapes are held close. Unrelated rows are 1.4 apart.
+    tolerance, for_padding = (1e-3, 1e-3) if model.kv_dtype == torch.float32 else (0.1, 0.7)
     try:
         captured = model.backend.capture(eager, inputs.largest)
         if captured is not eager:
             for step in _trial_steps(limits, model.shape.vocab_size):
                 replayed = captured(inputs.load(step)).clone()
-                compare("a replayed step", replayed, eager(inputs.load(step)), tolerance)
+                plain = eager(inputs.load(step))
+                if isinstance(captured, BucketedSteps):
+                    compare("a padded step", replayed, plain, for_padding)
+                    plain = captured.unrecorded(inputs.load(step))
+                compare("a replayed step", replayed, plain, tolerance)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

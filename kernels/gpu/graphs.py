@@ -59,13 +59,23 @@ class BucketedSteps:
             self._steps[bucket] = record(partial(forward, self._batch(bucket)))
 
     def __call__(self, batch: Batch) -> Tensor:
+        if bucket := self._padded(batch):
+            return self._steps[bucket]()[: len(batch.token_ids)]
+        return self._forward(batch)
+
+    def unrecorded(self, batch: Batch) -> Tensor:
+        """The launches that a replay stands for. Their shapes are its own, so they round alike."""
+        bucket = self._padded(batch)
+        return self._forward(self._batch(bucket) if bucket else batch)[: len(batch.token_ids)]
+
+    def _padded(self, batch: Batch) -> Bucket | None:
         rows, sequences = len(batch.token_ids), len(batch.context_lens)
         prompts = batch.max_query_len > 1
         for bucket in self._buckets:
             if bucket.prompts == prompts and bucket.rows >= rows and bucket.sequences >= sequences:
                 self._pad(rows, sequences, bucket)
-                return self._steps[bucket]()[:rows]
-        return self._forward(batch)
+                return bucket
+        return None
 
     def _pad(self, rows: int, sequences: int, bucket: Bucket) -> None:
         """Spare rows store nothing and belong to no sequence. Spare sequences have no rows."""

@@ -1,12 +1,17 @@
 """Padding a step up to its bucket. On a GPU the recordings are real CUDA graphs."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from batonkv.engine.execution.capture import checked_capture
+from batonkv.engine.execution.inputs import InputBuffers
 from batonkv.kernels.gpu.graphs import BucketedSteps, buckets
 from batonkv.kernels.scattered import scattered_batch
+from batonkv.layers.sharding import Shard
+from batonkv.scheduling.settings import SchedulerSettings
 from support.batches import blank_batch, staged
 from support.devices import DEVICE, ON_GPU, REFERENCE, random_tensor
 from support.nodes import built_model
@@ -72,3 +77,32 @@ def test_padding_rows_change_neither_the_pool_nor_the_real_rows(tiny_model, back
         hidden = captured(staged(batch, largest))
         torch.testing.assert_close(hidden, model.forward(batch, theirs), rtol=1e-4, atol=1e-4)
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rounding", "replay_error", "complaint"),
+    [
+        (0.3, 0, None),
+        (0.3, 0.15, "a replayed step"),
+        (0, 0.15, "a replayed step"),
+        (1, 0, "padded"),
+    ],
+)
+def test_rounding_by_shape_is_no_fault_of_a_replay(caplog, rounding, replay_error, complaint):
+    table = random_tensor(259, 8)
+
+    def forward(batch):  # as a deep model whose products take another path for padded rows
+        return table[batch.token_ids] * (1 + rounding * (len(batch.token_ids) > 3))
+
+    def capture(forward, largest):
+        return BucketedSteps(forward, largest, lambda step: lambda: step() * (1 + replay_error))
+
+    model = SimpleNamespace(
+        backend=SimpleNamespace(capture=capture),
+        kv_dtype=torch.bfloat16,
+        shape=SimpleNamespace(vocab_size=259),
+        shard=Shard(),
+    )
+    limits = SchedulerSettings(8, 16, max_model_len=32, max_num_seqs=4, max_num_batched_tokens=4)
+    captured = checked_capture(model, forward, InputBuffers(limits, DEVICE), limits)
+    assert (captured is None) == bool(complaint) and (complaint or "") in caplog.text
