@@ -31,7 +31,7 @@ def choose_device(settings: EngineSettings) -> tuple[torch.device, float]:
 
     Nodes of one machine take its GPUs in turn. Those that land on the same one split it evenly.
     """
-    name, count = settings.device, torch.cuda.device_count() if torch.cuda.is_available() else 0
+    name, count = settings.device, 0 if settings.device == "cpu" else _usable_gpus(settings.device)
     if name == "cpu" or (name == "auto" and not count):
         return torch.device("cpu"), 1.0
     if not (match := re.fullmatch(r"auto|cuda(?::([0-9]+))?", name)):
@@ -44,6 +44,20 @@ def choose_device(settings: EngineSettings) -> tuple[torch.device, float]:
     device = torch.device("cuda", gpus[turn])
     bind_thread(device)
     return device, settings.gpu_memory_utilization / sharers
+
+
+def _usable_gpus(name: str) -> int:
+    """torch counts them through NVML, which also answers where CUDA itself cannot start."""
+    if (count := torch.cuda.device_count()) and not torch.cuda.is_available():
+        try:
+            torch.cuda.init()  # the one call that raises the cause
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())
+            raise StartupError(
+                f"--device {name}: this machine has a GPU, but torch {torch.__version__} cannot "
+                f"use it; --device cpu does without. {cause}"
+            ) from None
+    return count
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,19 @@ def test_a_device_that_is_not_there_is_named(monkeypatch, gpus, device):
         choose_device(EngineSettings(device=device))
 
 
+def test_a_gpu_that_torch_cannot_start_is_not_passed_over(monkeypatch):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old\n(found version 12020).")
+
+    pretend_gpus(monkeypatch, 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    for device in "auto", "cuda":
+        with pytest.raises(StartupError, match=r"--device cpu .* too old \(found version 12020"):
+            choose_device(EngineSettings(device=device))
+    assert choose_device(EngineSettings(device="cpu"))[0].type == "cpu"
+
+
 def test_the_pool_gets_what_weights_and_steps_leave_of_the_share(caplog):
     budget = MemoryBudget(80 * GIB, 64 * GIB, 0.5, weights=15 * GIB, working=2 * GIB)
     assert budget.num_blocks(BLOCK) * BLOCK == (40 - 15 - 2 - 1) * GIB
