@@ -32,6 +32,11 @@ class Scoring(NamedTuple):
     sinks: Tensor | None = None
 
 
+class Chip(NamedTuple):
+    processors: int
+    shared_bytes: int  # the most that one program may use
+
+
 class Tiles(NamedTuple):
     rows: int
     keys: int

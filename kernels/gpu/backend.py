@@ -1,6 +1,6 @@
 """The Triton backend. The matrix products that cuBLAS can do stay with PyTorch."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -11,17 +11,11 @@ from ..backend import UNSCALED, Activation, Batch, Experts, Forward, KvScales, S
 from ..quantized import Quantized, Weight
 from ..reference import PlainMatrix, ReferenceBackend
 from . import dequantize, product, rowwise, sampling, scaled
-from .attention import Scoring
+from .attention import Chip, Scoring
 from .decode import decode_attention
 from .experts import mix_experts
 from .graphs import BucketedSteps, CudaRecorder
 from .prefill import prefill_attention
-
-
-class Chip(NamedTuple):
-    processors: int
-    shared_bytes: int  # the most that one program may use
-
 
 H100 = Chip(132, 227 * 1024)
 
@@ -99,7 +93,7 @@ class TritonBackend(ReferenceBackend):
     def _prefill(self, queries: Tensor, kv: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
         """Attention whose rows are undefined for sequences with one new token."""
         out = torch.empty_like(queries)
-        prefill_attention(out, queries, kv, batch, scoring, self._chip.shared_bytes)
+        prefill_attention(out, queries, kv, batch, scoring, self._chip)
         return out
 
     def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:

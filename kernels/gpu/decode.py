@@ -6,9 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import Batch
-from .attention import BATCH_TENSORS, LOG2_E, Scoring, Tiles, attend, padded, shared_arguments
-
-MAX_SPLITS = 64
+from .attention import BATCH_TENSORS, Scoring, Tiles, attend, padded, shared_arguments
+from .merge import MAX_SPLITS, merge
 
 
 def decode_attention(
@@ -34,31 +33,8 @@ def decode_attention(
     tiles = _tiles(heads // kv_heads, padded(dim) * queries.element_size())
     arguments = shared_arguments(queries, kv, batch, scoring, tiles)
     _decode[(kv_heads, sequences, splits)](partial, log_sums, min_span, **arguments)
-    merge(out, partial, log_sums, batch.query_starts, scoring.value_scale, scoring.sinks)
-
-
-def merge(
-    out: Tensor,
-    partial: Tensor,  # [sequence, head, span, dim]
-    log_sums: Tensor,
-    query_starts: Tensor,
-    value_scale: float = 1.0,
-    sinks: Tensor | None = None,
-) -> None:
-    sequences, heads, splits, dim = partial.shape
-    _merge[(heads, sequences)](
-        out,
-        partial,
-        log_sums,
-        query_starts,
-        splits,
-        value_scale,
-        sinks,
-        DIM=dim,
-        PADDED_DIM=padded(dim),
-        MAX_SPLITS=MAX_SPLITS,
-        num_warps=max(padded(dim) // 128, 1),
-    )
+    starts = batch.query_starts
+    merge(out, partial, log_sums, starts, scoring.value_scale, scoring.sinks, by_sequence=True)
 
 
 def _tiles(group: int, key_bytes: int) -> Tiles:
@@ -130,40 +106,3 @@ def _decode(
     )
     tl.store(partial + results[:, None] * DIM + dims, attended, mask=real)
     tl.store(log_sums + results, log_sum, mask=rows < GROUP)
-
-
-@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["query_starts"])
-def _merge(
-    out,
-    partial,
-    log_sums,
-    query_starts,
-    splits,
-    value_scale,
-    sinks,
-    DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-):
-    """Average one head's spans, each weighted by its share of the softmax."""
-    head, sequence, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
-    token = tl.load(query_starts + sequence)
-    if tl.load(query_starts + sequence + 1) - token != 1:
-        return
-
-    first = (sequence.to(tl.int64) * heads + head) * splits
-    every, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
-    sums = tl.load(log_sums + first + every, mask=every < splits, other=-float("inf"))
-    peak = tl.maximum(tl.max(sums), -1e30)
-    used = tl.sum((sums != -float("inf")).to(tl.int32))
-    merged = tl.zeros([PADDED_DIM], tl.float32)
-    for start in range(0, used, 8):
-        spans = start + tl.arange(0, 8)[:, None]
-        log_sum = tl.load(log_sums + first + spans, mask=spans < used, other=-float("inf"))
-        values = tl.load(partial + (first + spans) * DIM + dims, (spans < used) & (dims < DIM), 0.0)
-        merged += tl.sum(values * tl.exp2(log_sum - peak), 0)
-    total = tl.maximum(tl.sum(tl.exp2(sums - peak)), 1.0)
-    if sinks is not None:
-        total += tl.exp2(tl.load(sinks + head) * LOG2_E - peak)
-    merged *= value_scale / total
-    tl.store(out + (token.to(tl.int64) * heads + head) * DIM + dims, merged, mask=dims < DIM)

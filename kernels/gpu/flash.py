@@ -18,15 +18,17 @@ from torch.nn import functional
 
 from ...common.errors import StartupError
 from ..backend import Batch
-from .attention import Scoring, padded
-from .backend import Chip, TritonBackend
+from .attention import Chip, Scoring, padded
+from .backend import TritonBackend
 from .fp8 import for_triton, widened
+from .prefill import splits_of
 
 log = logging.getLogger(__name__)
 
 MIN_QUERY_TOKENS = 32  # fewer do not repay the copy
 _SCRATCH_BYTES = 256 * 2**20  # longer contexts are read in place, by the Triton kernel
 _GATHERED_PER_PROGRAM = 32
+_LONG_PREFIX = 1024  # behind one, a chunk that Triton splits would leave flash-attn's device idle
 
 
 class FlashAttention(NamedTuple):
@@ -87,6 +89,8 @@ class FlashBackend(TritonBackend):
         size = rows * 2 * kv_heads * dim * queries.element_size()
         supported = contexts and queries.element_size() == 2 and dim % 8 == 0 and dim <= 256
         repays = batch.max_query_len >= MIN_QUERY_TOKENS and size <= len(self._scratch)
+        if min(contexts or 0, batch.max_context_len) - batch.max_query_len >= _LONG_PREFIX:
+            repays = repays and splits_of(queries, kv, batch, scoring, self._chip) == 1
         plain = not scoring.softcap and scoring.sinks is None  # not every build has those
         if not (supported and repays and plain):
             return super()._prefill(queries, kv, batch, scoring)

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..backend import Batch
 from ..latent import Norm, Rotary
 from .attention import BATCH_TENSORS, padded
-from .decode import MAX_SPLITS, merge
 from .fp8 import for_triton, narrowed, widened
+from .merge import MAX_SPLITS, merge
 
 _SCORED_TOKENS = 512  # by one program of the indexer
 _SHORTEST_SPAN = tl.constexpr(64)  # of a context, for one program
@@ -85,7 +85,7 @@ def attend(
     if splits == 1:
         return partial[:, :, 0]
     out = asked.new_empty((rows, heads, rank))
-    merge(out, partial, log_sums, torch.arange(rows + 1, dtype=torch.int32, device=out.device))
+    merge(out, partial, log_sums, batch.query_starts, by_sequence=False)
     return out
 
 

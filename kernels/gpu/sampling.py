@@ -1,7 +1,8 @@
 """Sampling, as `kernels/sampling.py` defines it, in one Triton kernel with no temporary tensor.
 
 It works on gaps: how far a token's tempered score lies below the row's best. Top-k and top-p each
-keep the tokens up to some gap, and nothing is sorted. Top-k's gap is found by searching its bits.
+keep the tokens up to some gap, and nothing is sorted. Top-k's gap is found by searching its bits,
+among the few candidates that one pass leaves in registers.
 Top-p's is never found: a drawn token is outside if the better ones fill the nucleus, and then the
 draw is made again among those. The noise stays the same, so the winner is the nucleus's own.
 """
@@ -106,8 +107,31 @@ def _mass_within(widest, tempered, VOCAB: tl.constexpr, TILE: tl.constexpr):
 def _gap_holding(count, tempered, VOCAB: tl.constexpr, TILE: tl.constexpr):
     """The least gap within which there are `count` tokens.
 
-    Floats above zero are ordered as their bits are. Each pass over the row settles two bits.
+    Floats above zero are ordered as their bits are. Each lane keeps its three least gaps. Unless a
+    third is within the answer, the first two hold every token that counts.
     """
+    first = tl.full([TILE], 2**31 - 1, tl.int32)
+    second, third = first, first
+    for start in tl.range(0, VOCAB, TILE, num_stages=3):
+        gaps = _gaps(start + tl.arange(0, TILE), tempered, VOCAB)
+        bits = tl.abs(gaps).to(tl.int32, bitcast=True)
+        third = tl.minimum(third, tl.maximum(second, bits))
+        second = tl.minimum(second, tl.maximum(first, bits))
+        first = tl.minimum(first, bits)
+    low = tl.full([], 0, tl.int32)
+    for settled in range(31):
+        trial = low + ((1 << 30) >> settled)
+        below = tl.sum((first < trial).to(tl.int32) + (second < trial).to(tl.int32))
+        low = tl.where(below < count, trial, low)
+    gap = low.to(tl.float32, bitcast=True)
+    if tl.min(third) < low:
+        gap = _gap_in_whole_row(count, tempered, VOCAB, TILE)
+    return gap
+
+
+@triton.jit
+def _gap_in_whole_row(count, tempered, VOCAB: tl.constexpr, TILE: tl.constexpr):
+    """Each pass settles two bits. With 4,096 lanes, a top-k of 50 needs this once in 900 rows."""
     low = tl.full([], 0, tl.int32)
     for settled in range(0, 32, 2):
         quarter = tl.maximum((1 << 29) >> settled, 1)

@@ -78,8 +78,10 @@ def install(monkeypatch, *names):
         monkeypatch.setitem(sys.modules, name, module)
 
 
-def assert_attention(found, lengths, dtype=torch.float16, dim=80, window=None, scratch_bytes=2**20):
-    backend = flash.FlashBackend(DEVICE, flash=found, scratch_bytes=scratch_bytes)
+def assert_attention(
+    found, lengths, dtype=torch.float16, dim=80, window=None, scratch_bytes=2**20, chip=None
+):
+    backend = flash.FlashBackend(DEVICE, chip, found, scratch_bytes)
     for seed, ordered in enumerate([lengths, lengths[::-1]]):  # nothing lingers from the first step
         batch, kv = scattered_kv(REFERENCE, ordered, 16, 2, dim, dtype, seed=seed)
         queries = 2 * random_tensor(len(batch.slots), 4 * dim, dtype=dtype)
@@ -102,6 +104,7 @@ def test_prompts_are_gathered_and_decoding_sequences_are_not(monkeypatch, module
         ([(33, 33)], {"dim": 20}),
         ([(33, 33)], {"scratch_bytes": 1024}),
         ([(33, 4), (9, 1)], {}),
+        pytest.param([(1060, 32)], {"chip": flash.Chip(4, 2**18)}, marks=pytest.mark.real),
     ],
 )
 def test_what_does_not_suit_flash_attn_runs_on_triton(monkeypatch, lengths, options):

@@ -1,12 +1,13 @@
 import mmap
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn import functional
 
 from batonkv.kernels import sampling
-from batonkv.kernels.backend import SamplingBatch
+from batonkv.kernels.backend import KvScales, SamplingBatch
 from batonkv.kernels.scattered import scattered_batch
 from support.batches import scattered_kv
 from support.devices import DEVICE, ON_GPU, REFERENCE, assert_near, random_tensor
@@ -56,6 +57,25 @@ def test_attention_with_other_block_sizes(backend, block_size):
 
 def test_decode_merges_the_spans_of_long_contexts(backend, dtype):
     assert_attention(backend, [(1300, 1), (128, 1), (129, 1)], dtype, heads=2, kv_heads=1)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "window", "with_sinks", "splits"),
+    [
+        ([(9, 1), (400, 3), (5, 2)], None, True, 4),
+        ([(258, 6)], 130, False, 2),  # some rows see nothing of the last span
+    ],
+)
+def test_a_short_chunk_shares_its_prefix_among_programs(
+    backend, lengths, window, with_sinks, splits
+):
+    from batonkv.kernels.gpu import prefill
+
+    sinks = random_tensor(2) + 4 if with_sinks else None
+    options = {"window": window, "sinks": sinks, "kv_scales": KvScales(0.9, 1.3)}
+    with mock.patch.object(prefill, "merge", wraps=prefill.merge) as merge:
+        assert_attention(backend, lengths, torch.float16, 2, 1, **options)
+    assert merge.call_args.args[1].shape[2] == splits
 
 
 def test_decode_lengthens_its_spans_when_the_chip_is_full(backend):
@@ -181,6 +201,24 @@ def test_sampling_keeps_exactly_the_tokens_within_the_limit(backend, top_k, top_
     logits = -1e-6 * torch.arange(8.0, device=DEVICE).repeat(12, 1)
     tokens = backend.sample(logits, draws_of([(1, top_k, top_p, 0)] * 12))
     assert set(tokens.tolist()) == {0, 1, 2}
+
+
+@pytest.mark.parametrize(("best", "searches"), [([5, 4101, 9], 0), ([5, 4101, 8197], 1)])
+def test_top_k_searches_the_row_only_if_three_of_its_tokens_share_a_lane(
+    backend, monkeypatch, best, searches
+):
+    from batonkv.kernels.gpu import sampling as kernels
+
+    search = mock.Mock(wraps=kernels._gap_in_whole_row)
+    if not ON_GPU:  # a compiled kernel cannot be watched
+        monkeypatch.setattr(kernels, "_gap_in_whole_row", search)
+    logits, draws = torch.full((1, 8200), -1.0, device=DEVICE), draws_of([(1, 3, 1, 0)])
+    # The fourth best would win by its noise, if top-k let it in.
+    fourth = int(sampling.gumbel_noise(draws.keys, 8200).argmax())
+    logits[0, [*best, fourth]] = -1e-3 * torch.arange(4.0, device=DEVICE)
+    (token,) = backend.sample(logits, draws).tolist()
+    assert token in best and [token] == sampling.sample(logits, draws).tolist()
+    assert ON_GPU or search.call_count == searches
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
