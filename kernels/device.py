@@ -3,12 +3,17 @@
 On a CPU each of these does the plain thing, so that callers need no second path.
 """
 
+import logging
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 
 def bind_thread(device: torch.device) -> None:
@@ -23,6 +28,21 @@ def pinned(host: Tensor, device: torch.device) -> Tensor:
     PyTorch keeps such buffers, and hands one out again only after the device has read it.
     """
     return host.pin_memory() if device.type != "cpu" else host
+
+
+def pin_in_place(host: Tensor, device: torch.device, owner: object) -> None:
+    """For as long as `owner` lives. `pinned` would round gigabytes up to a power of two."""
+    if device.type == "cpu" or not host.nbytes:
+        return
+    cuda: Any = torch.cuda.cudart()
+    # A failure stays its thread's last error, which that thread's next launch would raise.
+    with ThreadPoolExecutor(1, "pinning", bind_thread, (device,)) as thread:
+        error = int(thread.submit(cuda.cudaHostRegister, host.data_ptr(), host.nbytes, 0).result())
+    if error:
+        gib = host.nbytes / 2**30
+        log.warning("%.1f GiB cannot be pinned (CUDA error %d), so copies are slower", gib, error)
+    else:
+        weakref.finalize(owner, lambda: cuda.cudaHostUnregister(host.data_ptr())).atexit = False
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -7,7 +7,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from ..kernels.device import SideStream
+from ..kernels.device import Mark, SideStream, pin_in_place
 from .staging import Staging
 
 _PIECE_BYTES = 2**20  # still in the processor's cache when its checksum is taken
@@ -22,6 +22,7 @@ class KvMemory:
         self._tier = self.pool[:0] if tier is None else tier.flatten(1).view(torch.uint8)
         self._staging = None if pool.is_cpu else Staging(pool.device)
         self._copy_stream = SideStream(pool.device)
+        pin_in_place(self._tier, pool.device, owner=self)
 
     def runs(self, blocks: list[int]) -> Iterator[Tensor]:
         """The blocks' bytes in order, with neighbours joined."""
@@ -56,8 +57,9 @@ class KvMemory:
                 places = iter(targets)  # by runs, since one head of a page may be only 16 KiB
                 for rest in self.runs(sources):
                     for run in self.runs(list(islice(places, len(rest) // self.block_bytes))):
-                        run.copy_(rest[: len(run)])
+                        run.copy_(rest[: len(run)], non_blocking=True)
                         rest = rest[len(run) :]
+                Mark(self.pool.device).wait()
 
         await asyncio.to_thread(copy_each)
 
