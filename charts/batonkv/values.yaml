@@ -133,7 +133,7 @@ speculation:
   # fp8, int8 or int4 round the drafter as it loads.
   quantization: ""
 
-# auto (NIXL on a GPU), nixl or tcp.
+# auto (NIXL on a GPU if there are rdma.resources), nixl or tcp.
 kvTransport: auto
 # When to use a prefill node: auto, always or never.
 disaggregate: auto

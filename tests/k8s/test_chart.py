@@ -216,6 +216,16 @@ def test_gpus_follow_the_tensor_parallel_size_and_rdma_is_for_nodes_alone():
     assert "IPC_LOCK" not in json.dumps(pod_of(objects, "router"))
 
 
+@pytest.mark.parametrize(
+    ("values", "transport"),
+    [([], "tcp"), (["rdma.resources.rdma/ib=1"], "auto"), (["kvTransport=nixl"], "nixl")],
+)
+def test_gpu_pods_take_nixl_only_with_rdma_or_when_told_to(values, transport):
+    example = CHART / "examples" / "llama-8b.yaml"
+    objects = render(None, "--values", example, *(f"--set={value}" for value in values))
+    assert flags_of(pod_of(objects, "decode"))["kv_transport"] == transport
+
+
 def test_nodes_get_a_large_shm_and_time_to_load_and_to_drain():
     pod = pod_of(render(BASIC, "--set=model.startupSeconds=3601"), "decode")
     (container,) = pod["containers"]

@@ -45,7 +45,9 @@ spec:
           args:
             - --peer-port=8001
             - --kv-port=8002
-            - --kv-transport={{ $.Values.kvTransport }}
+            {{- /* Pods cannot map each other's GPUs, so without RDMA, NIXL would be a slower TCP. */}}
+            {{- $unaided := and $.Values.gpu.enabled (eq $.Values.kvTransport "auto") (not $.Values.rdma.resources) }}
+            - --kv-transport={{ ternary "tcp" $.Values.kvTransport $unaided }}
             - --dtype={{ $.Values.model.dtype }}
             {{- with $.Values.model.quantization }}
             - --quantization={{ . }}
