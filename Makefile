@@ -11,7 +11,7 @@ PYTEST := CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 INSTALL_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard kernels/cpu/src/*)
 
-.PHONY: run test test-real gpu-check lint clean
+.PHONY: run test test-real gpu-kit gpu-check lint clean
 
 run: .venv/serving
 	exec $(BIN)/batonkv serve $(MODEL) --port $(PORT) --prefill 1 --decode 1 --disaggregate always --sample-chat
@@ -25,10 +25,13 @@ test-real: .venv/testing
 	$(BIN)/python tests/support/programs.py --real
 	$(PYTEST) -m real
 
-# With GPU_PYTHON=python3 it installs nothing, and uses the packages that this Python has.
+gpu-kit:
+	$(PYTHON) tests/gpu/kit.py $(KIT)
+
+# A kit without an environment means a machine without a network, whose own Python has torch.
+GPU_PYTHON ?= $(if $(wildcard .venv/testing),,$(if $(wildcard build/gpu-kit),$(PYTHON)))
 gpu-check: $(if $(GPU_PYTHON),,.venv/testing)
-	$(or $(GPU_PYTHON),$(BIN)/python) -P -m pytest -rs tests/gpu tests/kernels/test_family_kernels.py tests/kernels/test_fp8_kv_kernels.py
-	$(or $(GPU_PYTHON),$(BIN)/python) -P -m batonkv.bench.gpu --json build/gpu-check.json
+	$(or $(GPU_PYTHON),$(BIN)/python) tests/gpu/check.py $(if $(RESULTS),--out '$(RESULTS)') $(STAGES)
 
 lint: .venv/testing
 	$(BIN)/ruff check .

@@ -25,7 +25,7 @@ from ..engine.engine import Engine, load_engine
 from ..engine.execution.loop import StepLoop
 from ..engine.execution.runner import StepResult
 from ..engine.settings import EngineSettings
-from ..kernels.backend import Backend
+from ..kernels.backend import Backend, SamplingBatch
 from ..kernels.choice import choose_backend
 from ..kernels.device import Mark
 from ..kernels.scattered import scattered_batch
@@ -83,10 +83,10 @@ def main(
     large = matrix.repeat(8, 1)  # far past any cache
     bandwidth = 2 * large.nbytes / _seconds(large.clone, device)
 
+    ops = choose_backend(engine.kernels, device, 1)
     rows = [
-        *_attention_rows(
-            choose_backend(engine.kernels, device, 1), engine.config, sizes, bandwidth, rate
-        ),
+        *_attention_rows(ops, engine.config, sizes, bandwidth, rate),
+        _sampling_row(ops, engine.config.vocab_size, bandwidth),
         _decode_row(engine, sizes, bandwidth),
         _prefill_row(engine, sizes.prefill, rate),
         _busy_row(engine, sizes, hold_device=lambda: [matrix @ matrix for _ in range(30)]),
@@ -145,6 +145,8 @@ def _attention_rows(
 
     decode = seconds([(sizes.context, 1)] * sizes.attending)
     prefill = seconds([(sizes.prefill, sizes.prefill)])
+    turn, prefix = sizes.prefill // 64 or 2, 8 * sizes.prefill
+    behind = seconds([(prefix + turn, turn)])
     read = sizes.attending * sizes.context * 2 * kv_heads * dim * _DTYPE.itemsize
     return [
         Row(
@@ -160,7 +162,21 @@ def _attention_rows(
             _attention_flops(config, sizes.prefill) / prefill / rate,
             "the multiply rate",
         ),
+        Row(
+            f"Attention, {turn} tokens behind {prefix}",
+            behind * 1e3,
+            4 * turn * prefix * heads * dim / behind / rate,
+            "the multiply rate",
+        ),
     ]
+
+
+def _sampling_row(ops: Backend[Any], vocab: int, bandwidth: float) -> Row:
+    logits, one = 3 * torch.randn(1, vocab, device=ops.device), torch.ones(1, device=ops.device)
+    draws = SamplingBatch(one, 50 * one.int(), 0.9 * one, 0 * one, one.long(), True, True)
+    seconds = _seconds(lambda: ops.sample(logits, draws), ops.device)
+    share = logits.nbytes / seconds / bandwidth
+    return Row("Sampling with top-k and top-p", seconds * 1e3, share, "memory bandwidth")
 
 
 def _decode_row(engine: Engine, sizes: Sizes, bandwidth: float) -> Row:
