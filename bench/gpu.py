@@ -26,9 +26,10 @@ from ..engine.execution.loop import StepLoop
 from ..engine.execution.runner import StepResult
 from ..engine.settings import EngineSettings
 from ..kernels.backend import Backend, SamplingBatch
-from ..kernels.choice import choose_backend
-from ..kernels.device import Mark
+from ..kernels.choice import choose_backend, tune_backend
+from ..kernels.gpu.race import device_seconds
 from ..kernels.scattered import scattered_batch
+from ..kernels.selfcheck import KernelUses
 from ..protocol.generation import Request, Sampling
 from ..scheduling.generation import Generations
 from ..scheduling.scheduler import Scheduler
@@ -84,6 +85,7 @@ def main(
     bandwidth = 2 * large.nbytes / _seconds(large.clone, device)
 
     ops = choose_backend(engine.kernels, device, 1)
+    tune_backend(ops, KernelUses(engine.config), _DTYPE, _BLOCK_SIZE, ranks=1)
     rows = [
         *_attention_rows(ops, engine.config, sizes, bandwidth, rate),
         _sampling_row(ops, engine.config.vocab_size, bandwidth),
@@ -121,13 +123,7 @@ def _load(config: dict[str, Any], sizes: Sizes, kernels: str) -> Engine:
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The median, by the device's clock, of calls that are queued back to back."""
-    marks = []
-    for _ in range(_REPEATS + 3):
-        work()
-        marks.append(Mark(device))
-    marks[-1].wait()
-    return statistics.median(map(Mark.seconds_since, marks[3:], marks[2:]))
+    return device_seconds(work, device, _REPEATS)
 
 
 def _attention_rows(

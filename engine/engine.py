@@ -17,7 +17,7 @@ from ..checkpoint.files import weight_files
 from ..checkpoint.fingerprint import fingerprint
 from ..common.errors import StartupError
 from ..common.machine import usable_cores
-from ..kernels.choice import checked_backend
+from ..kernels.choice import checked_backend, tune_backend
 from ..kernels.selfcheck import check_kernels
 from ..layers.kv_format import KvFormat, stored_kv_scales
 from ..layers.loader import Target
@@ -95,6 +95,8 @@ def load_engine(
             f"the {failed[-1]} kernels failed their self-check on rank {shard.rank} but not on "
             f"every rank; check its device, or use --kernels {backend.name}"
         )
+    with room_for("timing its kernels", device):
+        tune_backend(backend, **check.keywords, ranks=shard.size)
     with room_for("the weights" if dummy else _describe_weights(checkpoint), device):
         target = Target(
             backend, getattr(torch, dtype), max_model_len, shard, blueprint.rounding, kv

@@ -12,6 +12,7 @@ from .backend import Backend
 from .cpu.backend import CpuBackend
 from .cpu.library import runnable_libraries
 from .reference import ReferenceBackend
+from .selfcheck import KernelUses
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,18 @@ def checked_backend(
             failed.append(backend.name)
         backend = choose_backend(plainer, device, threads)
     return backend, failed
+
+
+def tune_backend(
+    backend: Backend[Any], uses: KernelUses, dtype: torch.dtype, block_size: int, ranks: int
+) -> None:
+    if backend.device.type != "cpu" and backend.name != "reference":
+        from .gpu.backend import TritonBackend
+        from .gpu.tuning import tune
+
+        assert isinstance(backend, TritonBackend)
+        tune(backend, uses, dtype, block_size, ranks)
+        torch.cuda.empty_cache()
 
 
 def _fastest(device: torch.device) -> str:

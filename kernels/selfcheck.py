@@ -82,14 +82,14 @@ def check_kernels(
     if isinstance(uses.shape, LatentConfig):
         agree([each.latent(block_size, uses.shape) for each in both], tolerance)
     else:
-        for sizes in _kv_heads(uses.shape):
+        for sizes in kv_head_sizes(uses.shape):
             agree([each.paged(block_size, *sizes) for each in both], tolerance)
     for form in uses.forms:
         tolerance = usual if dtype == torch.float32 else _EIGHT_BIT_TOLERANCE
         agree((each.quantized(form) for each in both), tolerance)
 
 
-def _kv_heads(shape: ModelShape) -> list[tuple[int, int]]:
+def kv_head_sizes(shape: ModelShape) -> list[tuple[int, int]]:
     """Their number and size, for each size that a layer has."""
     layers = (layer for layer in shape.layer_caches() if isinstance(layer, Attended))
     counts = {layer.dim: math.gcd(layer.heads, shape.num_key_value_heads) for layer in layers}

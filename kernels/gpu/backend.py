@@ -10,7 +10,7 @@ from ...common.errors import StartupError
 from ..backend import UNSCALED, Activation, Batch, Experts, Forward, KvScales, SamplingBatch
 from ..quantized import Quantized, Weight
 from ..reference import PlainMatrix, ReferenceBackend
-from . import dequantize, product, rowwise, sampling, scaled
+from . import dequantize, grouped, product, rowwise, sampling, scaled
 from .attention import Chip, Scoring
 from .decode import decode_attention
 from .experts import mix_experts
@@ -30,7 +30,8 @@ class TritonBackend(ReferenceBackend):
 
     def __init__(self, device: torch.device, chip: Chip | None = None) -> None:
         super().__init__(device)
-        self._chip = chip or _chip_of(device)
+        self.chip = chip or _chip_of(device)
+        self.groups_past: int | None = None  # tokens, for `grouped_mm`; tuning.py sets it
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> PlainMatrix:
         if not isinstance(weight, Quantized):
@@ -58,7 +59,8 @@ class TritonBackend(ReferenceBackend):
         return rowwise.norm_heads(x, weight, eps)
 
     def mix_experts(self, x: Tensor, scores: Tensor, experts: Experts[PlainMatrix]) -> Tensor:
-        return mix_experts(x, scores, experts)
+        is_large = self.groups_past is not None and len(x) > self.groups_past
+        return mix_experts(x, scores, experts, is_large and grouped.suits(experts))
 
     def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
         return rowwise.gated_activation(x, activation)
@@ -87,13 +89,13 @@ class TritonBackend(ReferenceBackend):
         # A lone prompt, or any batch of equal chunks, has no row for the decode kernel.
         equal = len(queries) == len(batch.context_lens) * batch.max_query_len
         if batch.max_query_len == 1 or not equal:
-            decode_attention(out, queries, kv, batch, scoring, self._chip.processors)
+            decode_attention(out, queries, kv, batch, scoring, self.chip.processors)
         return out
 
     def _prefill(self, queries: Tensor, kv: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
         """Attention whose rows are undefined for sequences with one new token."""
         out = torch.empty_like(queries)
-        prefill_attention(out, queries, kv, batch, scoring, self._chip)
+        prefill_attention(out, queries, kv, batch, scoring, self.chip)
         return out
 
     def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:

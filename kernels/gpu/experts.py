@@ -5,6 +5,8 @@ each expert's pairs. A product then runs in tiles, each of one expert's pairs, a
 works out from the experts' counts which tile is its own.
 """
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -13,10 +15,11 @@ from torch import Tensor
 from ..backend import Experts
 from ..reference import PlainMatrix
 from . import rowwise
+from .grouped import mix_grouped
 from .product import Routes, through_experts
 
 
-def mix_experts(x: Tensor, scores: Tensor, experts: Experts[PlainMatrix]) -> Tensor:
+def mix_experts(x: Tensor, scores: Tensor, experts: Experts[PlainMatrix], grouped: bool) -> Tensor:
     (tokens, count), per_token, routing = scores.shape, experts.per_token, experts.routing
     counts = torch.zeros(count, dtype=torch.int32, device=x.device)
     members = counts.new_empty((count, tokens))
@@ -41,13 +44,18 @@ def mix_experts(x: Tensor, scores: Tensor, experts: Experts[PlainMatrix]) -> Ten
         num_warps=1,
     )
     routes = Routes(counts, members)
+    if grouped:
+        return mix_grouped(x, experts, routes, shares, partial(_activated, experts))
     gates = through_experts(x, experts.gate_up, experts.biases[0], routes, per_token, None)
-    if experts.activation == "relu2":
-        gated = gates.relu_().square_()
-    else:
-        gated = rowwise.gated_activation(gates, experts.activation, experts.clamp)
+    gated = _activated(experts, gates)
     outputs = through_experts(gated, experts.down, experts.biases[1], routes, 1, shares)
     return outputs.view(tokens, per_token, -1).sum(1)
+
+
+def _activated(experts: Experts[PlainMatrix], gates: Tensor) -> Tensor:
+    if experts.activation == "relu2":
+        return gates.relu_().square_()
+    return rowwise.gated_activation(gates, experts.activation, experts.clamp)
 
 
 @triton.jit(do_not_specialize=["tokens"])

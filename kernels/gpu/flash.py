@@ -1,13 +1,13 @@
-"""flash-attn for prefill, over KV that is gathered from its blocks. Triton does all the rest.
+"""flash-attn: on the pool itself where that has proved faster, and else for prefill on gathered KV.
 
-Every version gets gathered KV. Version 2 cannot read pages of 16 tokens, and version 4 needs unused
-slots to be zero. The copy is one pass over a context that the chunk's queries then read many times.
+Version 2 cannot read pages of 16 tokens, and FP8 must be widened. The copy is one pass over a
+context that the chunk's queries then read many times. Triton does all the rest.
 """
 
 import importlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +17,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...common.errors import StartupError
-from ..backend import Batch
+from ..backend import UNSCALED, Batch, KvScales
 from .attention import Chip, Scoring, padded
 from .backend import TritonBackend
+from .flash_paged import PagedAttention, kind_of
 from .fp8 import for_triton, widened
 from .prefill import splits_of
 
@@ -36,28 +37,32 @@ class FlashAttention(NamedTuple):
 
     function: Callable[..., Any]
     unbounded: int | None  # how it spells a side of the window that has no limit
+    paged: PagedAttention | None = None
 
 
-# Module, its word for no limit, and the GPU generations that it is built for. The fastest is first.
+# Module, its word for no limit, the GPU generations that it is built for, and its function for
+# pages with that one's word for their lengths. The fastest is first: versions 3, 4 and 2.
 _VERSIONS = [
-    ("flash_attn_interface", -1, range(9, 10)),  # 3
-    ("flash_attn.cute", None, range(9, 12)),  # 4
-    ("flash_attn", -1, range(8, 13)),  # 2
+    ("flash_attn_interface", -1, range(9, 10), ("flash_attn_with_kvcache", "cache_seqlens")),
+    ("flash_attn.cute", None, range(9, 12), ("flash_attn_varlen_func", "seqused_k")),
+    ("flash_attn", -1, range(8, 13), None),
 ]
 
 
 def find_flash_attention(generation: int) -> FlashAttention | None:
     """The best installed version for a GPU whose compute capability begins with `generation`."""
-    for module, unbounded, generations in _VERSIONS:
+    for module, unbounded, generations, pages in _VERSIONS:
         if generation in generations:
             try:
-                function = importlib.import_module(module).flash_attn_varlen_func
+                library = importlib.import_module(module)
+                function = library.flash_attn_varlen_func
+                paged = PagedAttention(getattr(library, pages[0]), pages[1]) if pages else None
             except (ModuleNotFoundError, AttributeError):  # version 4 leaves `flash_attn` empty
                 continue
             except Exception as error:  # most often, it was built for another release of torch
                 log.warning("%s is installed, but cannot be loaded: %s", module, error)
                 continue
-            return FlashAttention(function, unbounded)
+            return FlashAttention(function, unbounded, paged)
     return None
 
 
@@ -76,10 +81,42 @@ class FlashBackend(TritonBackend):
             flash = find_flash_attention(torch.cuda.get_device_capability(device)[0])
         if flash is None:
             raise StartupError(f"no version of flash-attn that runs on {device} is installed")
-        self._flash = flash
+        self.flash = flash
         # Zeroed, because flash-attn may load rows past a sequence's end and weight them by zero.
         self._scratch = torch.zeros(scratch_bytes, dtype=torch.uint8, device=device)
         self._planned: tuple[Batch, Tensor] | None = None
+        self.paged_cases: set[Hashable] = set()  # tuning.py fills it
+
+    def case_of(self, queries: Tensor, kv: Tensor, batch: Batch, window: int | None) -> Hashable:
+        kind = kind_of(batch, kv.shape[1], self.chip.processors)
+        return queries.shape[1], kv.shape[1:], kv.dtype, kind, bool(window)
+
+    def attention(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
+        kv_scales: KvScales = UNSCALED,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        plain = not softcap and sinks is None and kv_scales == UNSCALED
+        if plain and self.case_of(queries, kv, batch, window) in self.paged_cases:
+            return self.paged_attention(queries, kv, batch, scale, window)
+        return super().attention(queries, kv, batch, scale, window, softcap, kv_scales, sinks)
+
+    def paged_attention(
+        self, queries: Tensor, kv: Tensor, batch: Batch, scale: float, window: int | None
+    ) -> Tensor:
+        assert self.flash.paged
+        return _rows(self.flash.paged(queries, kv, batch, **self._scoring(scale, window)))
+
+    def _scoring(self, scale: float, window: int | None) -> dict[str, Any]:
+        """The versions order their arguments differently, but name them alike."""
+        sides = (window - 1, 0) if window else (self.flash.unbounded,) * 2
+        return {"softmax_scale": scale, "causal": True, "window_size": sides}
 
     def _prefill(self, queries: Tensor, kv: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
         _, kv_heads, _, block_size, dim = kv.shape
@@ -90,7 +127,7 @@ class FlashBackend(TritonBackend):
         supported = contexts and queries.element_size() == 2 and dim % 8 == 0 and dim <= 256
         repays = batch.max_query_len >= MIN_QUERY_TOKENS and size <= len(self._scratch)
         if min(contexts or 0, batch.max_context_len) - batch.max_query_len >= _LONG_PREFIX:
-            repays = repays and splits_of(queries, kv, batch, scoring, self._chip) == 1
+            repays = repays and splits_of(queries, kv, batch, scoring, self.chip) == 1
         plain = not scoring.softcap and scoring.sinks is None  # not every build has those
         if not (supported and repays and plain):
             return super()._prefill(queries, kv, batch, scoring)
@@ -113,9 +150,7 @@ class FlashBackend(TritonBackend):
             PADDED_DIM=padded(dim),
             TILE=_GATHERED_PER_PROGRAM,
         )
-        unbounded, window = self._flash.unbounded, scoring.window
-        # The versions order their arguments differently, but name them alike.
-        result = self._flash.function(
+        result = self.flash.function(
             queries.unflatten(1, (-1, dim)),
             keys,
             values,
@@ -123,12 +158,9 @@ class FlashBackend(TritonBackend):
             cu_seqlens_k=key_starts,
             max_seqlen_q=batch.max_query_len,
             max_seqlen_k=batch.max_context_len,
-            softmax_scale=scoring.scale,
-            causal=True,
-            window_size=(window - 1, 0) if window else (unbounded, unbounded),
+            **self._scoring(scoring.scale, scoring.window),
         )
-        out: Tensor = result[0] if isinstance(result, tuple) else result
-        return out.flatten(1).contiguous()
+        return _rows(result)
 
     def _key_starts(self, batch: Batch) -> Tensor:
         """Where each sequence's gathered keys begin. Every layer of a step asks for the same."""
@@ -137,6 +169,10 @@ class FlashBackend(TritonBackend):
             lengths = torch.where(batch.query_starts.diff() > 1, batch.context_lens, 1)
             self._planned = batch, functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
         return self._planned[1]
+
+
+def _rows(result: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return (result[0] if isinstance(result, tuple) else result).flatten(1).contiguous()
 
 
 @triton.jit(

@@ -75,7 +75,7 @@ class TritonLatentKernels(LatentKernels):
     ) -> Tensor:
         keys, values = matrices
         asked = torch.bmm(queries[:, :, : keys.shape[1]].transpose(0, 1), keys)
-        processors = self._backend._chip.processors
+        processors = self._backend.chip.processors
         mixed = kernels.attend(asked, queries, cache, batch, scale, chosen, processors)
         return torch.bmm(mixed.transpose(0, 1), values.mT).transpose(0, 1).flatten(1).contiguous()
 

@@ -26,7 +26,7 @@ STAGES = {
     SPEED: [],
     "kernels": [
         *("gpu/test_triton_kernels", "gpu/test_selfcheck", "gpu/test_flash_attention"),
-        *("gpu/test_low_rank_products", "kernels/test_family_kernels"),
+        *("gpu/test_tuning", "gpu/test_low_rank_products", "kernels/test_family_kernels"),
     ],
     "serving": ["gpu/test_gpu_serving", "gpu/test_staging", "gpu/test_device_transfer"],
     "products": ["gpu/test_quantized_products", "kernels/test_fp8_kv_kernels"],

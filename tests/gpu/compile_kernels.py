@@ -26,6 +26,7 @@ from batonkv.kernels.backend import FP8, Batch, Experts, SamplingBatch
 from batonkv.kernels.gpu import scaled
 from batonkv.kernels.gpu.backend import Chip
 from batonkv.kernels.gpu.flash import FlashAttention, FlashBackend
+from batonkv.kernels.gpu.flash_paged import PagedAttention
 from batonkv.kernels.hybrid_choice import hybrid_kernels, trial_layer
 from batonkv.kernels.latent import Norm, Rotary
 from batonkv.kernels.latent_choice import latent_kernels
@@ -84,6 +85,7 @@ def launch_attention(
     qkv = torch.empty(tokens, (heads + 2 * kv_heads) * dim, dtype=dtype)
     queries = backend.rotate_and_store(qkv, torch.empty(context, dim), kv, batch)
     backend.attention(queries, kv, batch, dim**-0.5, window)
+    backend.paged_attention(queries, kv, batch, dim**-0.5, window)
     if dim == 256:  # as in the families that cap their scores
         backend.attention(queries, kv, batch, dim**-0.5, window, softcap=float(context))
 
@@ -259,7 +261,8 @@ def main(capability, shapes):
     compiled = compile_instead_of_launching(capability)
     scaled._multiplies = lambda *form: False  # so that every matrix goes to Triton
     scaled._scaled_product = lambda x, *rest: x
-    flash = FlashAttention(lambda queries, *args, **kwargs: queries, None)
+    paged = PagedAttention(lambda queries, *args, **kwargs: queries, "lengths")
+    flash = FlashAttention(paged.function, None, paged)
     backend = FlashBackend(torch.device("cpu"), CHIPS[capability], flash, 2**25)
     report = {"shared_limit": CHIPS[capability].shared_bytes, "recompiled": [], "kernels": []}
     for shape in shapes:

@@ -32,6 +32,7 @@ from support.forms import FORMS
 from support.lineages import save_lineage
 
 decode = pytest.importorskip("batonkv.kernels.gpu.decode", reason="Triton is for Linux only")
+tuning = pytest.importorskip("batonkv.kernels.gpu.tuning")
 pytestmark = pytest.mark.skipif(ON_GPU, reason="there is a real GPU to run these paths on")
 
 DEVICE, GIB = torch.device("lazy", 0), 2**30  # a build without CUDA cannot index "cuda" tensors
@@ -146,6 +147,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(engine, "choose_device", lambda settings: (DEVICE, 0.9))
     # These need values.
     monkeypatch.setattr(engine, "check_kernels", lambda *args, **kwargs: None)
+    monkeypatch.setattr(tuning, "is_faster", lambda *args: True)
     monkeypatch.setattr(capture, "compare", lambda *args: None)
     monkeypatch.setattr(RandomWeights, "take", lambda self, name, *shape: torch.empty(shape))
     with FakeTensorMode(), gpu:
@@ -235,6 +237,16 @@ def test_quantised_matrices_can_be_captured(gpu, name):
         assert ops.mix_experts(x, x[:, :2].contiguous(), experts).shape == (3, 256)
     in_fp8 = int(form.element == "fp8")
     assert (gpu.counts["_round_to_fp8"], gpu.counts["_product"]) == (in_fp8, 3 - in_fp8)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("family", ["qwen3-moe"], indirect=True)
+def test_the_experts_of_a_large_step_are_grouped_without_waiting(family, gpu):
+    loaded = load(family, dtype="bfloat16", enforce_eager=True, num_blocks=64)
+    for tokens, is_grouped in (512, False), (513, True):
+        gpu.counts.clear()
+        loaded.runner.launch(Step([Chunk(0, 0, [5] * tokens, [9] * 33)])).result()
+        assert gpu.counts["_route"] and bool(gpu.counts["_product"]) != is_grouped
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -79,7 +79,7 @@ def test_a_short_chunk_shares_its_prefix_among_programs(
 
 
 def test_decode_lengthens_its_spans_when_the_chip_is_full(backend):
-    small_chip = type(backend)(DEVICE, backend._chip._replace(processors=1))
+    small_chip = type(backend)(DEVICE, backend.chip._replace(processors=1))
     assert_attention(small_chip, [(2400, 1), *[(3, 1)] * 3], torch.float16, heads=2, kv_heads=1)
 
 
