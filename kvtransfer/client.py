@@ -4,11 +4,13 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ..common.tls import Tls
-from ..protocol.connection import Connection, StrangerError
+from ..protocol.connection import HANDSHAKE_TIMEOUT_S, Connection, StrangerError
+from ..protocol.messages import Address
 from ..protocol.transfer import Destination, Offer, Pull, Settle, Want, Written
 from .receiver import Fetch, Receiver
 from .transport import Transport
@@ -17,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_S = 1.0
 _DRAIN_S = 1.0  # for a dead holder's last bytes to leave our own socket buffers
+_VANISHED_S = 60.0  # a fence fails every write on its way here, so it waits out a brief outage
 
 
 @dataclass
@@ -45,6 +48,8 @@ class FetchClient:
         self._tls, self._on_change = tls, on_change
         self._calls: dict[Fetch, _Call] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._frozen: set[Address] = set()  # holders whose kernel answers, while they do not
+        self._fencing, self._fenced_at = asyncio.Lock(), 0.0
 
     def open(self, fetch: Fetch) -> None:
         self._calls[fetch] = _Call(self._spawn(self._listen(fetch)))
@@ -112,10 +117,40 @@ class FetchClient:
     async def _settle(self, fetch: Fetch, destination: Destination) -> None:
         transport = self._transports[destination.transport]
         await transport.forget(destination)
+        holder, since = fetch.source.holder, asyncio.get_running_loop().time()
         while not transport.revocable and not await self._write_is_over(fetch):
+            if await self._has_vanished(holder, since) and await self._fence(transport, since):
+                break
             await asyncio.sleep(_RETRY_S)
+        if not transport.revocable:
+            self._frozen.discard(holder)
         self.receiver.settled(fetch)
         self._on_change()
+
+    async def _has_vanished(self, holder: Address, since: float) -> bool:
+        """One on this machine could write past a fence, but its port would open or refuse."""
+        if holder not in self._frozen:
+            with suppress(OSError):
+                async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
+                    (await asyncio.open_connection(holder.host, holder.port))[1].close()
+                self._frozen.add(holder)  # for good, since its backlog will fill up
+        waited = asyncio.get_running_loop().time() - since
+        return holder not in self._frozen and waited > _VANISHED_S
+
+    async def _fence(self, transport: Transport, since: float) -> bool:
+        """One serves all the writes that were given up before it."""
+        async with self._fencing:
+            if self._fenced_at <= since:
+                log.warning("a holder's address has vanished, so %s starts anew", transport.name)
+                began = asyncio.get_running_loop().time()
+                try:
+                    await transport.fence()
+                except OSError as error:
+                    log.error("its blocks stay in quarantine: %s", error)
+                    await asyncio.sleep(_VANISHED_S)
+                    return False
+                self._fenced_at = began
+        return True
 
     async def _write_is_over(self, fetch: Fetch) -> bool:
         """Only the holder's word or its exit counts. Silence proves nothing: it may be frozen."""

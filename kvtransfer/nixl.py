@@ -1,11 +1,14 @@
 """Blocks over NIXL. Only writes are used: a reader that dies can crash the process it reads."""
 
 import asyncio
+import gc
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count
 from typing import Any, TypeVar
 
 import msgspec
@@ -40,7 +43,8 @@ class NixlTransport(Transport):
         self._thread = ThreadPoolExecutor(1, "nixl", bind_thread, (memory.pool.device,))
         self._last_write: dict[str, float] = {}  # of each peer whose metadata is loaded
         self._writes: Counter[str] = Counter()
-        self._endpoint = self._thread.submit(self._register, memory, f"batonkv-{boot_id}").result()
+        self._memory, self._names = memory, (f"batonkv-{boot_id}-{life}" for life in count())
+        self._agent, self._endpoint = self._thread.submit(self._register).result()
 
     def expect(self, blocks: list[int]) -> Destination:
         return Destination(self.name, msgspec.msgpack.encode(self._endpoint), blocks)
@@ -67,17 +71,37 @@ class NixlTransport(Transport):
     async def _call(self, function: Callable[..., _T], *arguments: Any) -> _T:
         return await asyncio.wrap_future(self._thread.submit(function, *arguments))
 
-    def _register(self, memory: KvMemory, name: str) -> Endpoint:
-        config = nixl.nixlAgentConfig()
+    async def fence(self) -> None:
+        """Peers' connections and keys belong to the agent, and end with it."""
+        old = weakref.ref(self._agent)
+        try:
+            while not await self._call(self._replace_agent):
+                await asyncio.sleep(0.01)
+        except Exception as error:
+            raise ConnectionError(f"NIXL cannot start a new agent: {error}") from None
+        while old():  # a failed write's traceback may hold it
+            await asyncio.sleep(1)
+            await self._call(gc.collect)
+
+    def _replace_agent(self) -> bool:
+        """Only between our own writes, whose end nothing could report afterwards."""
+        if self._writes:
+            return False
+        self._agent, self._endpoint = self._register()
+        self._last_write.clear()
+        return True
+
+    def _register(self) -> tuple[Any, Endpoint]:
+        memory, name, config = self._memory, next(self._names), nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _PROGRESS_DELAY_US
-        self._agent = nixl.nixlAgent(name, config)
-        self._agent.createBackend("UCX", {})
+        agent = nixl.nixlAgent(name, config)
+        agent.createBackend("UCX", {})
         pool = memory.pool
         address, device = pool.data_ptr(), pool.device.index or 0
         region = [(address, pool.numel(), device, "")]
-        self._agent.registerMem(nixl.nixlRegDList(_segment(pool.is_cuda), region))
-        metadata = self._agent.getLocalMD()
-        return Endpoint(name, metadata, address, memory.num_blocks, pool.is_cuda, device)
+        agent.registerMem(nixl.nixlRegDList(_segment(pool.is_cuda), region))
+        metadata = agent.getLocalMD()
+        return agent, Endpoint(name, metadata, address, memory.num_blocks, pool.is_cuda, device)
 
     def _prepare(self, blocks: list[int], peer: Endpoint, targets: list[int]) -> int:
         if peer.agent not in self._last_write:
@@ -87,7 +111,9 @@ class NixlTransport(Transport):
             self._agent.loadRemoteMD(peer.metadata)
         self._last_write[peer.agent] = time.monotonic()
         ours, theirs = self._ranges(self._endpoint, blocks), self._ranges(peer, targets)
-        request: int = self._agent.createXferReq(nixl.NIXL_WRITE, ours, theirs, peer.agent)
+        sides = zip((self._endpoint, peer), joined(ours, theirs), strict=True)
+        lists = (nixl.nixlXferDList(_segment(side.on_gpu), rows) for side, rows in sides)
+        request: int = self._agent.createXferReq(nixl.NIXL_WRITE, *lists, peer.agent)
         self._writes[peer.agent] += 1
         return request
 
@@ -96,7 +122,7 @@ class NixlTransport(Transport):
             raise ValueError("a block lies outside the pool")
         size = self._block_bytes
         rows = [(endpoint.address + block * size, size, endpoint.device) for block in blocks]
-        return nixl.nixlXferDList(_segment(endpoint.on_gpu), np.array(rows, dtype=np.uint64))
+        return np.array(rows, dtype=np.uint64)
 
     def _finish(self, request: int, agent: str, failed: bool) -> None:
         with suppress(Exception):
@@ -110,6 +136,21 @@ class NixlTransport(Transport):
             del self._last_write[agent]
             with suppress(Exception):  # NIXL drops a disconnected peer by itself
                 self._agent.invalidateRemoteMD(agent)
+
+
+def joined(ours: Any, theirs: Any) -> tuple[Any, Any]:
+    """Rows of address, length and device. Those that are neighbours on both sides become one.
+
+    NIXL starts a copy for each row, and one head of one block is a small one.
+    """
+    if ours.shape != theirs.shape:
+        raise ValueError("the two sides have different numbers of blocks")
+    gaps = [rows[1:, 0] != rows[:-1, 0] + rows[:-1, 1] for rows in (ours, theirs)]
+    firsts = np.flatnonzero(np.append(True, gaps[0] | gaps[1]))
+    runs = ours[firsts], theirs[firsts]
+    for run, rows in zip(runs, (ours, theirs), strict=True):
+        run[:, 1] = np.add.reduceat(rows[:, 1], firsts)
+    return runs
 
 
 def _segment(on_gpu: bool) -> Any:

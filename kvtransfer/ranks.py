@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..common.errors import ProtocolError
 from ..layers.sharding import Shard
-from ..protocol.ranks import Check, Commit, Copy, Expect, Forget, KvCall, Label, Write
+from ..protocol.ranks import Check, Commit, Copy, Expect, Fence, Forget, KvCall, Label, Write
 from ..protocol.transfer import Destination
 from .disk.file import DiskFile
 from .disk.memory import DiskMemory
@@ -46,6 +46,8 @@ class OwnRank:
                 await self.transports[destination.transport].write(units, destination, host)
             case Copy(sources, targets):
                 await self.memory.copy(sources, targets)
+            case Fence(name):
+                await self.transports[name].fence()
             case Commit(units, labels) if isinstance(self.memory, DiskMemory):
                 await self.memory.label(units, labels)
             case Check(units) if isinstance(self.memory, DiskMemory):
@@ -127,6 +129,9 @@ class RankTransport(Transport):
             raise ProtocolError("the receiver expects nothing")
         writes = [self._plan_write(blocks, piece, caller_host) for piece in pieces]
         await _every(self._ranks.all[rank](write) for rank, write in writes)
+
+    async def fence(self) -> None:
+        await _every(ask(Fence(self.name)) for ask in self._ranks.all)
 
     async def close(self) -> None:
         await self._own.close()

@@ -33,6 +33,9 @@ class Transport(ABC):
     async def close(self) -> None:  # noqa: B027
         pass
 
+    async def fence(self) -> None:  # noqa: B027
+        """Receiver: once it returns, no write expected so far can land from another machine."""
+
 
 class LocalTransport(Transport):
     """From a node's host tier or disk to its own pool."""

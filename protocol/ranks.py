@@ -27,6 +27,10 @@ class Write(Message, frozen=True, tag="Write"):
     caller_host: str
 
 
+class Fence(Message, frozen=True, tag="Fence"):
+    transport: str
+
+
 class Copy(Message, frozen=True, tag="Copy"):
     sources: list[int]
     targets: list[int]
@@ -51,7 +55,7 @@ class Check(Message, frozen=True, tag="Check"):
     units: list[int]
 
 
-KvCall = Expect | Forget | Write | Copy | Commit | Check
+KvCall = Expect | Forget | Fence | Write | Copy | Commit | Check
 
 
 class LoadAdapter(Message, frozen=True, tag="LoadAdapter"):

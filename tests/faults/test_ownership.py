@@ -84,6 +84,7 @@ async def test_blocks_under_a_stalled_write_return_once_its_holder_is_dead(rig):
     for seed in range(5):
         client = asking(rig, fleet, 100, seed)
         await until(lambda: is_writing(decode))
+        await asyncio.sleep(0.1)  # or the cancel may reach the holder before the pull does
         client.cancel()
         await asyncio.sleep(0.5)
         assert bool(decode.pool.num_active) == ("nixl" in decode.info.transports)
@@ -91,6 +92,38 @@ async def test_blocks_under_a_stalled_write_return_once_its_holder_is_dead(rig):
         assert await until(lambda: decode.pool.num_available == 32) < 3
         prefill = rig.boot("prefill", 32, prefill.process.host)
         await rig.linked()
+
+
+@pytest.mark.parametrize("vanishes", [True, False])
+def test_a_holder_is_fenced_off_if_its_address_has_vanished_but_not_if_it_is_frozen(vanishes):
+    async def scenario():
+        prefill, decode = rig.boot("prefill", 32), rig.boot("decode", 64 if vanishes else 80)
+        fleet, receiver = await rig.router(), decode.core.receiver
+        rig.network.write_delay_s = 3
+        clients = [asking(rig, fleet, 40, seed) for seed in range(2)]
+        await until(lambda: sum(bool(fetch.writing) for fetch in receiver.fetches) == 2)
+        await asyncio.sleep(0.1)
+        prefill.process.frozen, rig.network.vanished = (
+            True,
+            {prefill.process.host} if vanishes else (),
+        )
+        await asyncio.gather(*clients)
+        assert len(receiver.quarantine) == 2
+        await asyncio.sleep(20)
+        rig.network.vanished = {prefill.process.host}  # a frozen one's backlog fills up
+        await asyncio.sleep(70)
+        fences = decode.client._transports["nixl"].fences
+        assert (fences, len(receiver.quarantine)) == ((1, 0) if vanishes else (0, 2))
+
+        rig.network.write_delay_s = 0
+        reader = asking(rig, fleet, 900, seed=2, max_tokens=100)  # in the blocks that were freed
+        await until(lambda: any(s.computed >= 900 for s in decode.core.scheduler.admitted))
+        rig.network.vanished = ()
+        prefill.process.thaw()
+        await reader
+
+    rig = Rig()
+    rig.play(scenario())
 
 
 @played

@@ -87,6 +87,46 @@ def test_a_malformed_destination_fails_that_write_alone(name):
     asyncio.run(run())
 
 
+@pytest.mark.parametrize("name", ["nixl"], indirect=True)
+def test_nixl_copies_neighbours_as_one(name, monkeypatch):
+    from batonkv.kvtransfer.nixl import nixl
+
+    counts, make = [], nixl.nixlXferDList
+    monkeypatch.setattr(
+        nixl, "nixlXferDList", lambda kind, rows: counts.append(len(rows)) or make(kind, rows)
+    )
+    sources, targets = [0, 1, 2, 3, 4, 8, 9], [5, 6, 7, 0, 1, 2, 3]
+
+    async def run():
+        async with pair(name) as (holder, receiver):
+            await holder.transport.write(sources, receiver.transport.expect(targets), HOST)
+            assert torch.equal(receiver.pool[targets], holder.pool[sources])
+
+    asyncio.run(run())
+    assert counts == [3, 3]
+
+
+@pytest.mark.parametrize("name", ["nixl"], indirect=True)
+def test_no_write_passes_a_fence_and_later_ones_arrive(name, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")  # as between machines
+
+    async def run():
+        async with pair(name) as (holder, receiver):
+            await holder.transport.write([0], receiver.transport.expect([0]), HOST)
+            await receiver.transport.write([0], holder.transport.expect([11]), HOST)
+            stale = receiver.transport.expect([1])
+            await receiver.transport.fence()
+            for _ in "on the old connection", "on a new one":
+                with pytest.raises(ConnectionError):
+                    await holder.transport.write([1], stale, HOST)
+            await holder.transport.write([2], receiver.transport.expect([2]), HOST)
+            await receiver.transport.write([2], holder.transport.expect([10]), HOST)
+            assert not receiver.pool[1].any()
+            assert torch.equal(holder.pool[10:], holder.pool[[2, 0]])
+
+    asyncio.run(run())
+
+
 def endpoint_of(destination):
     return msgspec.msgpack.decode(destination.endpoint, type=Endpoint)
 

@@ -39,6 +39,8 @@ class TagMemory:
 class TagTransport(Transport):
     """A write reads its blocks at one moment and lands at another, now and then much later."""
 
+    fences = 0
+
     def __init__(self, name, memory, tickets, network):
         self.name, self.revocable = name, name == "tcp"
         self._memory, self._tickets, self._network = memory, tickets, network
@@ -50,6 +52,11 @@ class TagTransport(Transport):
 
     async def forget(self, destination):
         self._tickets[destination.endpoint].open = not self.revocable
+
+    async def fence(self):
+        self.fences += 1
+        for ticket in self._tickets.values():
+            ticket.open &= ticket.memory is not self._memory
 
     async def write(self, blocks, destination, caller_host):
         random, ticket = self._network.random, self._tickets[destination.endpoint]

@@ -132,6 +132,7 @@ class Network:
         self.random, self.ends, self.slow = random, [], False
         self.late_writes = self.damaged_writes = 0.0  # their shares
         self.write_delay_s = 0.0
+        self.vanished = set()  # hosts whose addresses answer no new connection
         self._servers = {}
 
     def latency(self):
@@ -143,7 +144,7 @@ class Network:
         return SimpleNamespace(close=lambda: None)
 
     async def open_connection(self, host, port, **_):
-        await asyncio.sleep(self.latency())
+        await asyncio.sleep(10**6 if host in self.vanished else self.latency())
         process, greet = self._servers.get(host, (None, None))
         if process is None or process.dead:
             raise ConnectionRefusedError
