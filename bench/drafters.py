@@ -7,6 +7,7 @@ python -m batonkv.bench.drafters HuggingFaceTB/SmolLM2-1.7B-Instruct \\
 import json
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -14,6 +15,7 @@ import typer
 
 from ..engine import LLM, SamplingParams
 from ..engine.offline import RequestOutput
+from ..scheduling.drafts import NgramDrafter
 from .load.presets import batch_lengths
 from .load.words import Words
 
@@ -23,7 +25,7 @@ _QUESTIONS = [
     "Write a short story about a lighthouse keeper.",
     "What should I see on a three-day trip to Rome?",
 ]
-Work = Callable[[LLM], list[RequestOutput]]
+Work = Callable[[], list[RequestOutput]]
 
 
 def main(
@@ -35,18 +37,21 @@ def main(
     scale: Annotated[float, typer.Option(min=0.01, help="Of the batch's lengths.")] = 1.0,
     threads: Annotated[int | None, typer.Option(min=1)] = None,
 ) -> None:
-    """The two engines take turns. Times include the prompts, which neither has cached."""
-    engines = [
-        LLM(model, threads=threads, speculative_config=config, num_blocks=1024)
-        for config in (None, json.loads(speculative_config))
-    ]
+    """One engine runs each workload without its drafter, and then with it. Prompts count too."""
+    llm = LLM(
+        model,
+        speculative_config=json.loads(speculative_config),
+        threads=threads,
+        num_blocks=1024,
+        enable_prefix_caching=False,
+    )
     print("| Workload | Tokens/s without | With | Speed-up | Drafts | Right | Same replies |")
     print("|---" * 7 + "|")
     if chat:
         greedy = SamplingParams(max_tokens=max_tokens, temperature=0)
         turns = [[{"role": "user", "content": question}] for question in _QUESTIONS]
-        ask = partial(LLM.chat, sampling_params=greedy, use_tqdm=False)
-        _compare("One chat", engines, [partial(ask, messages=turn) for turn in turns])
+        ask = partial(llm.chat, sampling_params=greedy, use_tqdm=False)
+        _compare("One chat", llm, [partial(ask, turn) for turn in turns])
     if batch:
         words, lengths = Words("drafters", scale), batch_lengths()
         prompts = [words.take(size) for size, _ in lengths]
@@ -54,17 +59,18 @@ def main(
             SamplingParams(max_tokens=max(round(output * scale), 1), temperature=0, ignore_eos=True)
             for _, output in lengths
         ]
-        _compare("`batch`", engines, [lambda llm: llm.generate(prompts, params, use_tqdm=False)])
+        _compare("`batch`", llm, [partial(llm.generate, prompts, params, use_tqdm=False)])
 
 
-def _compare(name: str, engines: list[LLM], rounds: list[Work]) -> None:
-    drafter = engines[1]._scheduler.drafter
+def _compare(name: str, llm: LLM, rounds: list[Work]) -> None:
+    scheduler, drafter = llm._scheduler, llm._scheduler.drafter
+    none = NgramDrafter(replace(scheduler.settings, speculative_tokens=0), scheduler.cache)
     drafted, accepted = drafter.drafted, drafter.accepted
     seconds, replies = [0.0, 0.0], [list[list[int]](), list[list[int]]()]
     for work in rounds:
-        for side, engine in enumerate(engines):
-            started = time.perf_counter()
-            replies[side] += [result.outputs[0].token_ids for result in work(engine)]
+        for side, each in enumerate([none, drafter]):
+            scheduler.drafter, started = each, time.perf_counter()
+            replies[side] += [result.outputs[0].token_ids for result in work()]
             seconds[side] += time.perf_counter() - started
     plain, drafting = (sum(map(len, r)) / s for r, s in zip(replies, seconds, strict=True))
     same = sum(one == other for one, other in zip(*replies, strict=True))
