@@ -32,6 +32,7 @@ STAGES = {
     "products": ["gpu/test_quantized_products", "kernels/test_fp8_kv_kernels"],
     "caches": ["gpu/test_gpu_caches", "gpu/test_hybrid_triton", "gpu/test_latent_triton"],
     "weights": ["gpu/test_gpu_weights"],
+    "drafters": ["gpu/test_gpu_drafters"],
 }
 _ABOUT = """
 import json, torch, transformers, triton
