@@ -106,8 +106,9 @@ def _layer(text: Any, base: ModelConfig, index: int) -> Gemma4Layer:
     if own.head_dim % 2 or base.num_attention_heads % own.num_key_value_heads:
         raise ValueError(f"layer {index}'s heads must be of even size, and share KV heads evenly")
     source, inner, matrices = index, base.intermediate_size, ["q_proj", "k_proj", "v_proj"]
-    if text.kv_sharing_modes[index] == "reuse":
-        storing = range(text.num_hidden_layers - text.num_kv_shared_layers)
+    if index not in (storing := range(text.num_hidden_layers - text.num_kv_shared_layers)):
+        if kinds[index] not in kinds[: len(storing)]:
+            raise ValueError(f"layer {index} shares KV, but no layer of its kind stores any")
         source = max(layer for layer in storing if kinds[layer] == kinds[index])
         inner, matrices = inner * (1 + text.use_double_wide_mlp), ["q_proj"]
     elif text.attention_k_eq_v and kinds[index] == "full_attention":

@@ -14,7 +14,9 @@ class GptOssConfig(ModelConfig, frozen=True):
 
 
 def gpt_oss_config(config: Any) -> GptOssConfig:
-    if min(clamp := (config.swiglu_limit, config.swiglu_alpha)) <= 0:
+    # In transformers 5.17 the class has neither field.
+    clamp = getattr(config, "swiglu_limit", 7.0), getattr(config, "swiglu_alpha", 1.702)
+    if min(clamp) <= 0:
         raise ValueError("swiglu_limit and swiglu_alpha must be positive")
     experts = MixtureConfig.in_every_layer(config, clamp=clamp, biased=True)
     keys = config.to_dict() | {"hidden_act": "silu"}  # its class reads no other

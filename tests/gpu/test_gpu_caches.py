@@ -14,7 +14,7 @@ pytestmark = pytest.mark.real
 
 MODELS = {
     "windows": partial(save_family, name="gemma3"),
-    "sinks": partial(save_lineage, name="gpt_oss"),
+    "sinks": partial(save_lineage, name="gpt_oss", swiglu_limit=7.0),  # 5.17 knows no other
     "shared layers": partial(save_lineage, name="gemma4_small"),
     "latents": partial(save_lineage, name="deepseek_v3"),
     "indexer": partial(save_lineage, name="glm_moe_dsa"),
