@@ -23,7 +23,6 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import ModelShape
 from ..engine.engine import Engine, load_engine
 from ..engine.execution.loop import StepLoop
-from ..engine.execution.runner import StepResult
 from ..engine.settings import EngineSettings
 from ..kernels.backend import Backend, SamplingBatch
 from ..kernels.choice import choose_backend, tune_backend
@@ -33,7 +32,7 @@ from ..kernels.selfcheck import KernelUses
 from ..protocol.generation import Request, Sampling
 from ..scheduling.generation import Generations
 from ..scheduling.scheduler import Scheduler
-from ..scheduling.step import Chunk, SampleRequest, Step
+from ..scheduling.step import Chunk, SampleRequest, Step, StepResult
 
 _DTYPE, _BLOCK_SIZE, _REPEATS = torch.bfloat16, 16, 20
 _LLAMA_8B = {

@@ -25,6 +25,7 @@ class TailNames:
         self.pages, self.reach, self.are_indexed = group.pages, group.reach, are_indexed
         serials = range(first_serial, first_serial + group.pages)
         self._endings = [serial.to_bytes(_SERIAL_BYTES) for serial in serials]
+        self.kinds = range(1 + serials.start, 1 + serials.stop)  # the first group's is 0
         self.parent = self._endings[0]  # of all of them in a pool, which thereby counts them
 
     def __call__(self, blocks: Sequence[BlockHash]) -> Iterator[BlockHash]:
@@ -78,6 +79,10 @@ class Tails:
             for group, names in enumerate(self.names):
                 if block >= boundary - names.reach:
                     yield group, block
+
+    def kinds(self, start: int, tokens: int) -> list[int]:
+        """Of the pages along a `walk`. A page's kind says which layers it holds."""
+        return [kind for group, _ in self.walk(start, tokens) for kind in self.names[group].kinds]
 
     def of_prefix(self, chain: Sequence[BlockHash]) -> Iterator[BlockHash]:
         for group, block in self.walk(0, len(chain) * self._block_size):

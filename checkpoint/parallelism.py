@@ -108,6 +108,9 @@ class Parallelism:
             )
 
 
+ONE_RANK = Parallelism()
+
+
 def _head_in_layers(config: ModelShape) -> float:
     """By the parameters that a token meets."""
     assert isinstance(config, ModelConfig)

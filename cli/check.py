@@ -9,6 +9,7 @@ from typer import Argument, Exit, Option
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.files import ModelFiles, read_json
 from ..checkpoint.opening import open_model
+from ..checkpoint.parallelism import Parallelism
 from ..checkpoint.pooling import Pooling
 from ..checkpoint.quantization import QuantizationName
 from ..checkpoint.speculation import Speculation, fetch_drafter, read_speculation
@@ -16,15 +17,14 @@ from ..common.errors import StartupError
 from .flags import ModelFlags, SpeculativeConfig
 from .groups import with_flag_groups
 from .logs import one_line
+from .parallel_flags import ShapeFlags
 
 
 @with_flag_groups
 def check(
     model: Annotated[str, Argument(metavar="MODEL", help="A folder, bucket or hub name.")],
     *,
-    tensor_parallel_size: Annotated[
-        int, Option("--tensor-parallel-size", "-tp", min=1, max=64, help="Ranks in a node.")
-    ] = 1,
+    shape: ShapeFlags,
     quantization: Annotated[
         QuantizationName | None,
         Option("--quantization", "-q", metavar="NAME", help="As the nodes' flag."),
@@ -37,9 +37,10 @@ def check(
         raise StartupError("check needs torch, which the nodes' image has and the router's lacks")
     folder = ModelFiles(model, source.revision, source.download_dir).fetch("config.json")
     read_json(folder / "config.json")  # a model that cannot be found is an error, not an answer
-    speculation, ranks = read_speculation(speculative_config), tensor_parallel_size
+    speculation = read_speculation(speculative_config)
     draft_folder = fetch_drafter(speculation, source, "config") if speculation else None
     try:
+        ranks = shape.shape()
         rows = _engine_rows(open_model(model, source, "config"), ranks, quantization)
         checkpoint = replace(open_model(model, source, "tokenizer"), draft_folder=draft_folder)
         rows |= _text_rows(checkpoint) | _image_rows(checkpoint)
@@ -52,7 +53,7 @@ def check(
 
 
 def _engine_rows(
-    checkpoint: Checkpoint, ranks: int, quantization: QuantizationName | None
+    checkpoint: Checkpoint, ranks: Parallelism, quantization: QuantizationName | None
 ) -> dict[str, str]:
     from ..models.registry import blueprint_of
 
@@ -60,18 +61,22 @@ def _engine_rows(
         return _pooling_rows(checkpoint, checkpoint.pooling, ranks)
     blueprint = blueprint_of(checkpoint, quantization=quantization)
     blueprint.check_ranks(ranks)
+    stages = [str(len(layers)) for layers in ranks.stages(blueprint.uses.shape)]
     reason, dtype = blueprint.why_not_tuned, checkpoint.resolve_dtype("auto")
     weights = f"rounded to {blueprint.rounding}" if blueprint.rounding else checkpoint.quantization
     return {
         "Architecture": checkpoint.architecture,
         "Tier": f"{blueprint.tier} ({reason})" if reason else blueprint.tier,
         **({"Weights": str(weights)} if weights else {}),
+        **({"Stages": f"{', '.join(stages)} layers"} if len(stages) > 1 else {}),
         "Context": f"{checkpoint.resolve_max_model_len(None):,} tokens",
         "KV a token": f"{blueprint.uses.shape.kv_bytes_per_token(dtype):,} bytes in {dtype}",
     }
 
 
-def _drafter_rows(speculation: Speculation, checkpoint: Checkpoint, ranks: int) -> dict[str, str]:
+def _drafter_rows(
+    speculation: Speculation, checkpoint: Checkpoint, ranks: Parallelism
+) -> dict[str, str]:
     from ..engine.proposers.loading import checked_drafter
     from ..models.registry import blueprint_of
 
@@ -81,7 +86,7 @@ def _drafter_rows(speculation: Speculation, checkpoint: Checkpoint, ranks: int) 
     return {"Drafter": f"{drafter.name}; {kv_bytes:,} KV bytes a token"}
 
 
-def _pooling_rows(checkpoint: Checkpoint, pooling: Pooling, ranks: int) -> dict[str, str]:
+def _pooling_rows(checkpoint: Checkpoint, pooling: Pooling, ranks: Parallelism) -> dict[str, str]:
     from ..models.pooling.registry import pooling_blueprint
 
     (blueprint := pooling_blueprint(checkpoint)).check_ranks(ranks)

@@ -13,6 +13,7 @@ from ..checkpoint.quantization import QuantizationName
 from ..images.settings import MAX_IMAGES, MAX_PIXELS, MOST_PIXELS
 from ..kvtransfer.settings import TransportChoice
 from ..router.settings import Disaggregation
+from .parallel_flags import ParallelFlags
 
 API_KEY_VARIABLE = "BATONKV_API_KEY"
 REDIS_URL_VARIABLE = "BATONKV_REDIS_URL"
@@ -197,17 +198,7 @@ class EngineFlags:
 
 
 @dataclass(frozen=True)
-class NodeFlags:
-    tensor_parallel_size: Annotated[
-        int,
-        Option(
-            "--tensor-parallel-size",
-            "-tp",
-            min=1,
-            max=64,
-            help="GPUs, or processes on a CPU, that each node splits the model among.",
-        ),
-    ] = 1
+class NodeFlags(ParallelFlags):
     kv_transport: Annotated[
         TransportChoice, Option(help="auto: NIXL on a GPU, if it is installed; else TCP.")
     ] = "auto"
@@ -246,17 +237,16 @@ class PortFlags:
         int, Option(min=0, max=65535, help="Port for routers and peers. Default: any.")
     ] = 0
     kv_port: Annotated[
-        int, Option(min=0, max=65535, help="Port for KV by TCP, plus the rank. Default: any.")
+        int, Option(min=0, max=65535, help="Port for KV by TCP, plus the local rank. Default: any.")
     ] = 0
 
 
 @dataclass(frozen=True)
 class RankFlags:
-    """What a node's first rank tells each of the others."""
+    """What a rank is told by the process that starts it."""
 
     rank: int = 0
-    rendezvous_port: int = 0
-    leader_fd: int = 0
+    leader_fd: int = 0  # none on another machine than the leader's
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,13 @@ def serve(
 
     groups = counts, source, process, engine, node, router
     models = for_each_model([model, *(more_models or [])], model_flags or [], groups)
-    launch(models, process, router, sample_chat=sample_chat)
+    if node.node_rank:  # the router is on the first machine
+        from .run_node import run_node
+
+        _, source, process, engine, node, _ = models[model]
+        run_node("both", model, source, process, engine, node, PortFlags())
+    else:
+        launch(models, process, router, sample_chat=sample_chat)
 
 
 def _add_node_command(name: str, role: Role, summary: str) -> None:

@@ -7,6 +7,8 @@ from contextlib import suppress
 
 from .errors import StartupError
 
+LOOPBACK = "127.0.0.1"
+
 
 def listen(host: str, port: int) -> socket.socket:
     """Port 0 takes any free one."""
@@ -33,6 +35,18 @@ def bound_address(listener: socket.socket) -> ipaddress.IPv4Address | ipaddress.
     return ipaddress.ip_address(listener.getsockname()[0])
 
 
+def interface_of(host: str) -> str:
+    """The name of the network interface that has this address."""
+    if ipaddress.ip_address(host).is_loopback:
+        return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
+    import psutil
+
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address.partition("%")[0] == host for each in addresses):
+            return name
+    raise StartupError(f"no network interface has the address {host}")
+
+
 def http_url(host: str, port: int, scheme: str = "http") -> str:
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
@@ -41,5 +55,5 @@ def local_host(listener: socket.socket) -> str:
     """An address at which this machine reaches `listener`."""
     address = bound_address(listener)
     if address.is_unspecified:
-        return "127.0.0.1" if address.version == 4 else "::1"
+        return LOOPBACK if address.version == 4 else "::1"
     return str(address)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from ..checkpoint.adapter import Adapter
-from ..checkpoint.cache_layout import cache_layout
+from ..checkpoint.cache_layout import CacheLayout, cache_layout
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import ModelShape
 from ..checkpoint.files import weight_files
 from ..checkpoint.fingerprint import fingerprint
+from ..checkpoint.parallelism import ONE_RANK, Parallelism
 from ..common.errors import StartupError
 from ..common.machine import usable_cores
 from ..kernels.choice import checked_backend, tune_backend
@@ -61,7 +62,8 @@ class Engine:
     tier: Tier = "tuned"
     lora: Adapters | None = None
     vision: Vision | None = None
-    lanes: int = 1  # into which ranks can split a page
+    node: Parallelism = ONE_RANK
+    layout: CacheLayout | None = None  # of a page with all its layers
 
 
 def load_engine(
@@ -79,7 +81,7 @@ def load_engine(
     dummy = settings.load_format == "dummy"
     blueprint = blueprint_of(checkpoint, dummy, settings.quantization)
     speculation = settings.speculation
-    drafting = checked_drafter(speculation, checkpoint, blueprint, shard.size, dummy)
+    drafting = checked_drafter(speculation, checkpoint, blueprint, shard.node, dummy)
     own_shape = shard.own_heads(blueprint.uses.shape)
     fp8_kv = settings.kv_cache_dtype == "fp8"
     kv = KvFormat(fp8_kv, stored_kv_scales(checkpoint.folder) if fp8_kv and not dummy else {})
@@ -92,7 +94,7 @@ def load_engine(
     backend, failed = checked_backend(settings.kernels, device, threads, check)
     if shard.smallest(len(failed)) < len(failed):  # ranks must pad their steps alike
         raise StartupError(
-            f"the {failed[-1]} kernels failed their self-check on rank {shard.rank} but not on "
+            f"the {failed[-1]} kernels failed their self-check on rank {shard.in_node} but not on "
             f"every rank; check its device, or use --kernels {backend.name}"
         )
     with room_for("timing its kernels", device):
@@ -105,7 +107,8 @@ def load_engine(
 
     value_bytes, whole_windows = model.kv_dtype.itemsize, settings.keep_whole_windows
     layout = cache_layout(model.shape, settings.block_size, value_bytes, shard.size, whole_windows)
-    model.layout, page_bytes = None if layout.is_plain else layout, layout.page_bytes(shard.size)
+    own = layout.of_stage(shard.layers(model.shape))
+    model.layout, page_bytes = None if layout.is_plain else own, own.page_bytes(shard.size)
     limits = SchedulerSettings(
         num_blocks=settings.num_blocks or 0,
         block_size=settings.block_size,
@@ -121,8 +124,12 @@ def load_engine(
         cheap_step_tokens=_CPU_CHEAP_STEP_TOKENS
         if device.type == "cpu"
         else _GPU_CHEAP_STEP_TOKENS,
+        stages=shard.stages,
+        idle_slots=int(shard.replicas > 1),
         groups=layout.groups,
     )
+    if shard.stage:
+        model.expect_rows(limits.max_num_batched_tokens)
     limits = with_state_slots(limits)
     lora = drafter = None
     if speculation and drafting:
@@ -173,7 +180,8 @@ def load_engine(
         tier=blueprint.tier,
         lora=lora,
         vision=vision,
-        lanes=layout.lanes,
+        node=shard.node,
+        layout=layout,
     )
 
 

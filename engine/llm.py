@@ -14,11 +14,13 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from ..checkpoint.opening import ModelSettings
+from ..checkpoint.parallelism import Parallelism
 from ..checkpoint.pooling import wrong_task
 from ..common.errors import RequestError, StartupError
 from ..images.settings import ImageSettings
 from ..scheduling.generation import Generations
 from ..scheduling.scheduler import Scheduler
+from ..scheduling.step import StepResult
 from ..text.chat import Chat, JsonObject, Message, Tool
 from ..text.checked import bad_field, check_values, convert
 from ..text.pooling import PoolingParams as PoolingParams
@@ -26,7 +28,6 @@ from ..text.reader import ChoiceReader, Delta, join_choices
 from ..text.request_builder import Extras, Job, RequestBuilder
 from ..text.tokenizer import Tokenizer
 from .execution.loop import StepLoop
-from .execution.runner import StepResult
 from .local_ranks import LocalRanks
 from .offline import (
     RequestOutput,
@@ -73,7 +74,7 @@ class LLM(PoolingMethods):
         wanted, self._ranks = engine_settings(settings), LocalRanks(tensor_parallel_size)
         weakref.finalize(self, self._ranks.close)
         self._seeds = random.Random(seed)  # for the prompts that bring none
-        checkpoint = open_for_engine(str(model), source, wanted, tensor_parallel_size)
+        checkpoint = open_for_engine(str(model), source, wanted, Parallelism(tensor_parallel_size))
         tokenizer = Tokenizer.load(
             checkpoint.tokenizer_folder,
             chat_template,
@@ -97,7 +98,7 @@ class LLM(PoolingMethods):
             engine.lora, self._scheduler.adapters, self._ranks.load_adapter, source.download_dir
         )
         self._steps = StepLoop(
-            engine.runner,
+            self._ranks.executor(engine),
             lambda: self._scheduler.plan(time.monotonic()),
             self._complete,
             overlap=engine.overlap,

@@ -15,13 +15,15 @@ import torch.distributed as distributed
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.opening import ModelSettings, pinned
+from ..checkpoint.parallelism import Parallelism
 from ..common.errors import StartupError
-from ..common.sockets import listen
+from ..common.sockets import LOOPBACK, listen
 from ..protocol.ranks import LoadAdapter
-from ..scheduling.step import Step
+from ..scheduling.step import StepResult
 from .engine import Engine, load_engine
+from .execution.changes import StepReader
+from .execution.executor import Executor, RankExecutor
 from .execution.ranks import join_ranks, rank_settings
-from .execution.runner import StepResult
 from .opening import open_for_engine
 from .settings import EngineSettings
 
@@ -36,7 +38,7 @@ class _Start(msgspec.Struct):
 
 
 class _Run(msgspec.Struct, tag="Run"):
-    step: Step
+    changes: bytes
 
 
 class LocalRanks:
@@ -51,7 +53,7 @@ class LocalRanks:
         self._listener = ThreadPoolExecutor(1, "ranks")
 
     def load(self, checkpoint: Checkpoint, source: ModelSettings, wanted: EngineSettings) -> Engine:
-        """The first rank's engine, whose runner takes the others through each of its steps."""
+        """The first rank's engine."""
         if self._size == 1:
             return load_engine(checkpoint, wanted)
         gc.collect()  # an `LLM` that is no longer in use then closes
@@ -61,14 +63,14 @@ class LocalRanks:
                 "close() the LLM that has it"
             )
         try:
-            with listen("127.0.0.1", 0) as rendezvous:
+            with listen(LOOPBACK, 0) as rendezvous:
                 size, port = self._size, rendezvous.getsockname()[1]
                 folder, source = str(checkpoint.folder), pinned(source, checkpoint)
                 for rank in range(1, size):
                     self._start(_Start(folder, source, wanted, rank, size, port))
                 self._hear()  # the rendezvous would wait for minutes for one that has died
-                settings, self._joined = rank_settings(wanted, 0, size), True
-                shard = join_ranks(settings, 0, size, port, rendezvous)
+                settings, self._joined = rank_settings(wanted, 0, node := Parallelism(size)), True
+                shard = join_ranks(settings, 0, node, (LOOPBACK, port), rendezvous)
             try:
                 engine = load_engine(checkpoint, settings, shard=shard)
             except RuntimeError:  # a collective has failed, and the rank that left may know why
@@ -79,8 +81,12 @@ class LocalRanks:
         except BaseException:
             self.close()
             raise
-        engine.runner.followers.append(lambda step: self._send(_Run(step.for_followers())))
         return engine
+
+    def executor(self, engine: Engine) -> Executor:
+        if self._size == 1:
+            return engine.runner
+        return RankExecutor(engine.runner, [lambda changes: self._send(_Run(changes))])
 
     def load_adapter(self, call: LoadAdapter) -> None:
         if self._children:
@@ -133,11 +139,12 @@ def _follow(link: Connection) -> None:
         link.send_bytes(str(problem).encode(errors="replace"))
 
     start = msgspec.msgpack.decode(link.recv_bytes(), type=_Start)
+    node, steps = Parallelism(start.size), StepReader(samples=False)
     try:
-        checkpoint = open_for_engine(start.folder, start.source, start.settings, start.size)
+        checkpoint = open_for_engine(start.folder, start.source, start.settings, node)
         answer()
-        settings = rank_settings(start.settings, start.rank, start.size)
-        shard = join_ranks(settings, start.rank, start.size, start.port, None)
+        settings = rank_settings(start.settings, start.rank, node)
+        shard = join_ranks(settings, start.rank, node, (LOOPBACK, start.port), None)
         engine = load_engine(checkpoint, settings, shard=shard)
     except StartupError as error:
         return answer(error)
@@ -145,7 +152,7 @@ def _follow(link: Connection) -> None:
     decoder = msgspec.msgpack.Decoder(_Run | LoadAdapter)
     while True:
         if isinstance(message := decoder.decode(link.recv_bytes()), _Run):
-            engine.runner.launch(message.step).add_done_callback(_exit_if_failed)
+            engine.runner.launch(steps.read(message.changes)).add_done_callback(_exit_if_failed)
         elif engine.lora:
             failure = engine.lora.load(message).exception()
             answer(repr(failure) if failure else "")

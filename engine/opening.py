@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.opening import ModelSettings, Part, open_model
+from ..checkpoint.parallelism import ONE_RANK, Parallelism
 from ..checkpoint.quantization import resolve_rounding
 from ..checkpoint.speculation import fetch_drafter
 from ..models.pooling.registry import pooling_blueprint
@@ -15,7 +16,7 @@ _NEEDED: dict[str, Part] = {"auto": "weights", "safetensors": "safetensors", "du
 
 
 def open_for_engine(
-    model: str, source: ModelSettings, settings: EngineSettings, ranks: int = 1
+    model: str, source: ModelSettings, settings: EngineSettings, node: Parallelism = ONE_RANK
 ) -> Checkpoint:
     speculation, needed = settings.speculation, _NEEDED[settings.load_format]
 
@@ -29,10 +30,10 @@ def open_for_engine(
         checkpoint.resolve_max_model_len(settings.max_model_len)
         if checkpoint.pooling:
             resolve_rounding(settings.quantization, checkpoint.quantization)
-            pooling_blueprint(checkpoint).check_ranks(ranks)
+            pooling_blueprint(checkpoint).check_ranks(node)
         else:
             blueprint = blueprint_of(checkpoint, quantization=settings.quantization)
-            blueprint.check_ranks(ranks)
-            checked_drafter(speculation, with_drafter(checkpoint, "config"), blueprint, ranks)
+            blueprint.check_ranks(node)
+            checked_drafter(speculation, with_drafter(checkpoint, "config"), blueprint, node)
 
     return with_drafter(open_model(model, source, needed, before_weights), needed)

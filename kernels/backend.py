@@ -111,6 +111,7 @@ class Experts(Generic[Matrix]):
     routing: Routing = field(default_factory=Routing)
     clamp: Clamp | None = None  # in place of the activation
     biases: tuple[Tensor | None, Tensor | None] = None, None  # of each: float32 [expert, outputs]
+    held: range | None = None  # those that the matrices have. The others' terms are left out.
 
 
 Forward = Callable[[Batch], Tensor]
@@ -120,6 +121,7 @@ class Backend(ABC, Generic[Matrix]):
     name: str
     # The order within one block's keys and values. Pools that differ cannot exchange blocks.
     kv_layout = "k[token,dim] v[token,dim]"
+    activations: torch.dtype | None = None  # unless they are of the model's dtype
     prefers_lone_tokens = False  # a few new tokens attend faster as a sequence each
 
     def __init__(self, device: torch.device) -> None:

@@ -73,12 +73,12 @@ class ReferenceBackend(Backend[PlainMatrix]):
     def mix_experts(self, x: Tensor, scores: Tensor, experts: Experts[PlainMatrix]) -> Tensor:
         def product(x: Tensor, matrix: PlainMatrix, biases: Tensor | None, expert: int) -> Tensor:
             bias = None if biases is None else biases[expert].to(x.dtype)
-            return functional.linear(x, matrix.expert(expert, count), bias)
+            return functional.linear(x, matrix.expert(expert, len(held)), bias)
 
         shares, chosen = experts.routing.choose(scores, experts.per_token, experts.renormalize)
-        out, count = torch.zeros_like(x, dtype=torch.float32), scores.shape[1]
-        for expert in chosen.unique().tolist():
-            rows, choices = torch.where(chosen == expert)
+        out, held = torch.zeros_like(x, dtype=torch.float32), experts.held or range(scores.shape[1])
+        for expert in (held.index(each) for each in chosen.unique().tolist() if each in held):
+            rows, choices = torch.where(chosen == held[expert])
             gates, clamp = (
                 product(x[rows], experts.gate_up, experts.biases[0], expert),
                 experts.clamp,

@@ -21,6 +21,7 @@ def open_transports(
     listener: socket.socket,
     boot_id: str,
     tls: Tls | None = None,
+    host: str | None = None,
 ) -> list[Transport]:
     """The best first. TCP is always there, for peers without NIXL and for a full quarantine."""
     transports: list[Transport] = [LocalTransport(memory)]
@@ -34,7 +35,7 @@ def open_transports(
             if choice == "nixl":
                 raise StartupError(f"--kv-transport nixl: {problem}") from None
             log.warning("KV will travel by TCP: %s", problem)
-    return [*transports, TcpTransport(memory, listener, tls)]
+    return [*transports, TcpTransport(memory, listener, tls, host)]
 
 
 def _open_nixl(memory: KvMemory, boot_id: str) -> Transport:

@@ -61,7 +61,8 @@ class FetchClient:
         call = self._calls[fetch]
         assert call.connection and fetch.offer
         call.destination = self._transport(fetch, fetch.revocable).expect(fetch.writing)
-        self._spawn(self._ask(call.connection, start, call.destination, fetch.offer.ranks))
+        kinds = fetch.kinds[: len(fetch.writing)]
+        self._spawn(self._ask(call.connection, Pull(start, call.destination), fetch.offer, kinds))
 
     def close(self, fetch: Fetch) -> None:
         call = self._calls.pop(fetch)
@@ -83,10 +84,11 @@ class FetchClient:
         return await Connection.open(fetch.source.holder, self._secret, self._tls)
 
     async def _ask(
-        self, connection: Connection, start: int, destination: Destination, ranks: int
+        self, connection: Connection, pull: Pull, offer: Offer, kinds: list[int]
     ) -> None:
-        transport = self._transports[destination.transport]
-        connection.send(Pull(start, await transport.announce(destination, ranks)))
+        transport = self._transports[pull.destination.transport]
+        announced = await transport.announce(pull.destination, offer.ranks, offer.stages, kinds)
+        connection.send(Pull(pull.start, announced))
 
     async def _listen(self, fetch: Fetch) -> None:
         call, clock = self._calls[fetch], asyncio.get_running_loop().time

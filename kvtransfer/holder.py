@@ -38,9 +38,11 @@ class PinnedPrefix:
     ended: bool = False
     wanted_name: BlockHash | None = None
 
-    def offer(self, transports: tuple[str, ...] = (), ranks: int = 1) -> Offer:
-        blocks, tail = len(self.blocks) - self.tail, self.tail
-        return Offer(blocks, self.started, self.final, self.cached_tokens, transports, ranks, tail)
+    def offer(
+        self, transports: tuple[str, ...] = (), ranks: int = 1, stages: tuple[int, ...] = ()
+    ) -> Offer:
+        blocks, state = len(self.blocks) - self.tail, (self.started, self.final, self.cached_tokens)
+        return Offer(blocks, *state, transports, ranks, self.tail, stages)
 
 
 class Holder:

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
-from itertools import islice
+from itertools import islice, repeat
 
 import torch
 from torch import Tensor
 
 from ..kernels.device import Mark, SideStream, pin_in_place
+from ..protocol.ranks import Spans
 from .staging import Staging
 
 _PIECE_BYTES = 2**20  # still in the processor's cache when its checksum is taken
@@ -24,30 +25,35 @@ class KvMemory:
         self._copy_stream = SideStream(pool.device)
         pin_in_place(self._tier, pool.device, owner=self)
 
-    def runs(self, blocks: list[int]) -> Iterator[Tensor]:
+    def runs(self, blocks: list[int], spans: Spans = None) -> Iterator[Tensor]:
         """The blocks' bytes in order, with neighbours joined."""
-        for in_tier, first, count in self._spans(blocks):
-            yield (self._tier if in_tier else self.pool)[first : first + count].view(-1)
+        for in_tier, start, stop in self._ranges(blocks, spans):
+            yield (self._tier if in_tier else self.pool).view(-1)[start:stop]
 
-    def _spans(self, blocks: list[int]) -> Iterator[tuple[bool, int, int]]:
-        start = 0
-        for end in range(1, len(blocks) + 1):
-            if (
-                end == len(blocks)
-                or blocks[end] != blocks[end - 1] + 1
-                or blocks[end] == self.num_blocks
-            ):
-                in_tier = blocks[start] >= self.num_blocks
-                yield in_tier, blocks[start] - in_tier * self.num_blocks, end - start
-                start = end
+    def _ranges(self, blocks: list[int], spans: Spans) -> Iterator[tuple[bool, int, int]]:
+        """Whether each run is in the tier, and from and to which byte."""
+        size, tier_start = self.block_bytes, self.pool.numel()
+        runs: list[list[int]] = []
+        for block, (start, stop) in zip(blocks, spans or repeat((0, size)), strict=False):
+            if runs and runs[-1][1] == block * size + start != tier_start:
+                runs[-1][1] += stop - start
+            else:
+                runs.append([block * size + start, block * size + stop])
+        for start, stop in runs:
+            skipped = tier_start * (in_tier := start >= tier_start)
+            yield in_tier, start - skipped, stop - skipped
 
-    def outgoing(self, blocks: list[int]) -> AsyncGenerator[memoryview]:
+    def outgoing(self, blocks: list[int], spans: Spans = None) -> AsyncGenerator[memoryview]:
         """Host bytes to send. Each piece is valid until the next is asked for."""
-        return self._staging.outgoing(self.runs(blocks)) if self._staging else self._pieces(blocks)
+        if self._staging:
+            return self._staging.outgoing(self.runs(blocks, spans))
+        return self._pieces(blocks, spans)
 
-    def incoming(self, blocks: list[int]) -> AsyncGenerator[memoryview]:
+    def incoming(self, blocks: list[int], spans: Spans = None) -> AsyncGenerator[memoryview]:
         """Host bytes to fill. They are in the blocks once the generator has ended."""
-        return self._staging.incoming(self.runs(blocks)) if self._staging else self._pieces(blocks)
+        if self._staging:
+            return self._staging.incoming(self.runs(blocks, spans))
+        return self._pieces(blocks, spans)
 
     async def copy(self, sources: list[int], targets: list[int]) -> None:
         """Between pool and tier, beside the steps rather than between them."""
@@ -63,10 +69,10 @@ class KvMemory:
 
         await asyncio.to_thread(copy_each)
 
-    async def _pieces(self, blocks: list[int]) -> AsyncGenerator[memoryview]:
+    async def _pieces(self, blocks: list[int], spans: Spans) -> AsyncGenerator[memoryview]:
         # No call into torch for each run: with cold caches, those cost as much as a small block.
         regions = [region.view(-1).numpy().data for region in (self.pool, self._tier)]
-        for in_tier, first, count in self._spans(blocks):
-            data = regions[in_tier][first * self.block_bytes : (first + count) * self.block_bytes]
+        for in_tier, first, last in self._ranges(blocks, spans):
+            data = regions[in_tier][first:last]
             for start in range(0, len(data), _PIECE_BYTES):
                 yield data[start : start + _PIECE_BYTES]

@@ -13,9 +13,11 @@ from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from nixl import _bindings as nixl  # only this layer can keep the progress thread from spinning
 
 from ..kernels.device import bind_thread
+from ..protocol.ranks import Spans
 from ..protocol.transfer import Destination
 from .memory import KvMemory
 from .transport import Transport
@@ -32,6 +34,8 @@ class Endpoint(msgspec.Struct, frozen=True):
     num_blocks: int
     on_gpu: bool
     device: int
+    spans: Spans = None  # of the blocks of one write
+    block_bytes: int = 0  # with `spans`; else they are as large as the writer's
 
 
 class NixlTransport(Transport):
@@ -46,13 +50,15 @@ class NixlTransport(Transport):
         self._memory, self._names = memory, (f"batonkv-{boot_id}-{life}" for life in count())
         self._agent, self._endpoint = self._thread.submit(self._register).result()
 
-    def expect(self, blocks: list[int]) -> Destination:
-        return Destination(self.name, msgspec.msgpack.encode(self._endpoint), blocks)
+    def expect(self, blocks: list[int], spans: Spans = None) -> Destination:
+        return Destination(self.name, msgspec.msgpack.encode(self._cut(spans)), blocks)
 
-    async def write(self, blocks: list[int], destination: Destination, caller_host: str) -> None:
+    async def write(
+        self, blocks: list[int], destination: Destination, caller_host: str, spans: Spans = None
+    ) -> None:
         try:
             peer = msgspec.msgpack.decode(destination.endpoint, type=Endpoint)
-            request = await self._call(self._prepare, blocks, peer, destination.blocks)
+            request = await self._call(self._prepare, blocks, spans, peer, destination.blocks)
         except Exception as error:  # NIXL's errors share no narrower base
             raise ConnectionError(f"NIXL cannot reach the receiver: {error}") from None
         failed, delay_s = True, 0.0005
@@ -67,6 +73,9 @@ class NixlTransport(Transport):
             raise ConnectionError(f"the NIXL write failed: {error}") from None
         finally:
             self._thread.submit(self._finish, request, peer.agent, failed)
+
+    def _cut(self, spans: Spans) -> Endpoint:
+        return replace(self._endpoint, spans=spans, block_bytes=self._block_bytes)
 
     async def _call(self, function: Callable[..., _T], *arguments: Any) -> _T:
         return await asyncio.wrap_future(self._thread.submit(function, *arguments))
@@ -103,14 +112,14 @@ class NixlTransport(Transport):
         metadata = agent.getLocalMD()
         return agent, Endpoint(name, metadata, address, memory.num_blocks, pool.is_cuda, device)
 
-    def _prepare(self, blocks: list[int], peer: Endpoint, targets: list[int]) -> int:
+    def _prepare(self, blocks: list[int], spans: Spans, peer: Endpoint, targets: list[int]) -> int:
         if peer.agent not in self._last_write:
             for agent, at in list(self._last_write.items()):
                 if time.monotonic() - at > _FORGET_PEER_AFTER_S:
                     self._forget_peer(agent)
             self._agent.loadRemoteMD(peer.metadata)
         self._last_write[peer.agent] = time.monotonic()
-        ours, theirs = self._ranges(self._endpoint, blocks), self._ranges(peer, targets)
+        ours, theirs = self._ranges(self._cut(spans), blocks), self._ranges(peer, targets)
         sides = zip((self._endpoint, peer), joined(ours, theirs), strict=True)
         lists = (nixl.nixlXferDList(_segment(side.on_gpu), rows) for side, rows in sides)
         request: int = self._agent.createXferReq(nixl.NIXL_WRITE, *lists, peer.agent)
@@ -120,8 +129,12 @@ class NixlTransport(Transport):
     def _ranges(self, endpoint: Endpoint, blocks: list[int]) -> Any:
         if max(blocks) >= endpoint.num_blocks:
             raise ValueError("a block lies outside the pool")
-        size = self._block_bytes
-        rows = [(endpoint.address + block * size, size, endpoint.device) for block in blocks]
+        size = endpoint.block_bytes if endpoint.spans else self._block_bytes
+        spans = endpoint.spans or [(0, size)] * len(blocks)
+        rows = [
+            (endpoint.address + block * size + start, stop - start, endpoint.device)
+            for block, (start, stop) in zip(blocks, spans, strict=True)
+        ]
         return np.array(rows, dtype=np.uint64)
 
     def _finish(self, request: int, agent: str, failed: bool) -> None:

@@ -32,6 +32,7 @@ class Fetch:
     prefilled: range = range(0)  # the tokens that the holder has computed for this hand-off
     early: int = 0  # blocks that have arrived, and wait for their tail
     landing: list[int] = field(default_factory=list)  # the pages that still wait for that tail
+    kinds: list[int] = field(default_factory=list)  # of those
     writing: list[int] = field(default_factory=list)
     revocable: bool = True
     pulled_at: float = 0.0
@@ -126,7 +127,7 @@ class Receiver:
             self.pulls.append((tokens, now - fetch.pulled_at))
             sequence.transfer_s = now - fetch.pulled_at
             if was_tail := bool(fetch.landing):
-                del fetch.landing[: len(blocks)]
+                del fetch.landing[: len(blocks)], fetch.kinds[: len(blocks)]
             else:
                 fetch.early += len(blocks)
             if not self._cache.tails or (was_tail and not fetch.landing):
@@ -187,9 +188,10 @@ class Receiver:
         elif (ready := min(offer.blocks, len(fetch.names)) - start) > 0:
             self._pull(fetch, start, sequence.blocks[have : have + ready], now)
         elif offer.final and fetch.early:
-            fetch.landing = fetch.landing or self._cache.landing(
-                sequence, self._arrived_tokens(fetch)
-            )
+            if not fetch.landing:
+                held, tokens = sequence.computed // self._block_size, self._arrived_tokens(fetch)
+                fetch.landing = self._cache.landing(sequence, tokens)
+                fetch.kinds = self._cache.tails.kinds(held, tokens)
             if start == offer.blocks and 0 < len(fetch.landing) <= offer.tail:
                 self._pull(fetch, start + offer.tail - len(fetch.landing), fetch.landing, now)
             else:

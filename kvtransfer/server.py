@@ -21,11 +21,12 @@ class _Caller:
     connection: Connection
     transports: Callable[[PinnedPrefix], list[str]]
     ranks: int
+    stages: tuple[int, ...]
     write: asyncio.Task[None] | None = None
     revocable: bool = False
 
     def offer(self, pin: PinnedPrefix) -> None:
-        self.connection.send(pin.offer(tuple(self.transports(pin)), self.ranks))
+        self.connection.send(pin.offer(tuple(self.transports(pin)), self.ranks, self.stages))
 
     def close(self) -> None:
         self.connection.close()
@@ -60,8 +61,8 @@ class FetchServer:
             raise ProtocolError("that fetch is already open")
         clock = asyncio.get_running_loop().time
         own = want.fetch_id.startswith(self._boot_id)
-        ranks = self._transports["tcp"].ranks
-        caller = _Caller(connection, lambda pin: self._usable(pin, own), ranks)
+        tcp = self._transports["tcp"]
+        caller = _Caller(connection, lambda pin: self._usable(pin, own), tcp.ranks, tcp.stages)
         pin = self._holder.want(want, caller, clock())
         self._fetches[want.fetch_id] = pin, caller
         try:

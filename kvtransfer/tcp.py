@@ -13,6 +13,7 @@ from ..common.errors import ProtocolError
 from ..common.sockets import bound_address
 from ..common.tls import Tls
 from ..protocol.connection import HANDSHAKE_TIMEOUT_S
+from ..protocol.ranks import Spans
 from ..protocol.transfer import Destination
 from .memory import KvMemory
 from .streams import Stream, stream_over
@@ -31,6 +32,7 @@ class Endpoint(msgspec.Struct, frozen=True):
 @dataclass
 class _Expected:
     blocks: list[int]
+    spans: Spans
     reader: asyncio.Task[None] | None = None
 
 
@@ -38,15 +40,22 @@ class TcpTransport(Transport):
     name = "tcp"
     revocable = True
 
-    def __init__(self, memory: KvMemory, listener: socket.socket, tls: Tls | None = None) -> None:
-        self._memory, self._listener, self._tls = memory, listener, tls
+    def __init__(
+        self,
+        memory: KvMemory,
+        listener: socket.socket,
+        tls: Tls | None = None,
+        host: str | None = None,
+    ) -> None:
+        """`host` is where it is reached, if it listens everywhere and its node spans machines."""
+        self._memory, self._listener, self._tls, self._host = memory, listener, tls, host
         self._expected: dict[bytes, _Expected] = {}
         self._tasks = {asyncio.create_task(self._accept())}
 
-    def expect(self, blocks: list[int]) -> Destination:
+    def expect(self, blocks: list[int], spans: Spans = None) -> Destination:
         address, ticket = bound_address(self._listener), secrets.token_bytes(_TICKET_BYTES)
-        self._expected[ticket] = _Expected(blocks)
-        host = None if address.is_unspecified else str(address)
+        self._expected[ticket] = _Expected(blocks, spans)
+        host = self._host if address.is_unspecified else str(address)
         endpoint = Endpoint(host, self._listener.getsockname()[1], ticket)
         return Destination(self.name, msgspec.msgpack.encode(endpoint), blocks)
 
@@ -55,12 +64,14 @@ class TcpTransport(Transport):
         if expected and expected.reader and expected.reader.cancel():
             await asyncio.wait([expected.reader])
 
-    async def write(self, blocks: list[int], destination: Destination, caller_host: str) -> None:
+    async def write(
+        self, blocks: list[int], destination: Destination, caller_host: str, spans: Spans = None
+    ) -> None:
         endpoint, checksum = _endpoint(destination), xxh3_64()
         peer = await _connect(endpoint.host or caller_host, endpoint.port)
         async with stream_over(peer, self._tls, accepted=False) as stream:
             await stream.send(endpoint.ticket)
-            async with aclosing(self._memory.outgoing(blocks)) as pieces:
+            async with aclosing(self._memory.outgoing(blocks, spans)) as pieces:
                 async for piece in pieces:
                     await stream.send(piece)
                     checksum.update(piece)
@@ -97,7 +108,7 @@ class TcpTransport(Transport):
         if expected is None or expected.reader:
             return
         expected.reader, checksum = asyncio.current_task(), xxh3_64()
-        async with aclosing(self._memory.incoming(expected.blocks)) as pieces:
+        async with aclosing(self._memory.incoming(expected.blocks, expected.spans)) as pieces:
             async for piece in pieces:
                 await _fill(stream, piece)
                 checksum.update(piece)

@@ -1,8 +1,10 @@
 """How bytes get from a holder's blocks into a receiver's."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Protocol
 
+from ..protocol.ranks import Spans
 from ..protocol.transfer import Destination
 
 
@@ -14,12 +16,19 @@ class Transport(ABC):
     name: str
     revocable = False  # whether `forget` stops a write that is under way
     ranks = 1
+    stages: tuple[int, ...] = ()  # both as an `Offer` has them
 
     @abstractmethod
-    def expect(self, blocks: list[int]) -> Destination:
+    def expect(self, blocks: list[int], spans: Spans = None) -> Destination:
         """Receiver: let one write reach `blocks`."""
 
-    async def announce(self, destination: Destination, holder_ranks: int) -> Destination:
+    async def announce(
+        self,
+        destination: Destination,
+        holder_ranks: int,
+        holder_stages: Sequence[int] = (),
+        kinds: Sequence[int] = (),
+    ) -> Destination:
         """Receiver: what to tell the holder, once every rank is ready for that write."""
         return destination
 
@@ -27,7 +36,9 @@ class Transport(ABC):
         """Receiver: that write is over, or no longer wanted."""
 
     @abstractmethod
-    async def write(self, blocks: list[int], destination: Destination, caller_host: str) -> None:
+    async def write(
+        self, blocks: list[int], destination: Destination, caller_host: str, spans: Spans = None
+    ) -> None:
         """Holder: return once the bytes are there, or raise `OSError` once they never will be."""
 
     async def close(self) -> None:  # noqa: B027
@@ -45,8 +56,10 @@ class LocalTransport(Transport):
     def __init__(self, memory: Copier) -> None:
         self._memory = memory
 
-    def expect(self, blocks: list[int]) -> Destination:
+    def expect(self, blocks: list[int], spans: Spans = None) -> Destination:
         return Destination(self.name, b"", blocks)
 
-    async def write(self, blocks: list[int], destination: Destination, caller_host: str) -> None:
+    async def write(
+        self, blocks: list[int], destination: Destination, caller_host: str, spans: Spans = None
+    ) -> None:
         await self._memory.copy(blocks, destination.blocks)

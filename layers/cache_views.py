@@ -22,8 +22,8 @@ def layer_views(
     it has any. A recurrent layer gets a tuple of [slot, head, ...]. A slot is a run of pages.
     """
     batches = {0: batch}
-    for index, layer in enumerate(layout.layers):
-        if isinstance(layer, Borrowed):
+    for index in layout.own:
+        if isinstance(layer := layout.layers[index], Borrowed):
             index, layer = layer.layer, layout.layers[layer.layer]
         if not isinstance(layer, Attended | Recurrent):
             yield None, batch

@@ -68,6 +68,10 @@ class Loader:
         ]
         return self.packer.projection(parts, pieces, bias)
 
+    def pass_over(self, part: Part) -> None:
+        """It is another stage's. Unlike `Weights.leave`, this also finds a tied tensor's alias."""
+        self._whole(part.name, part.outputs, part.inputs)
+
     def experts(self, each: Sequence[Sequence[Part]]) -> object:
         """One product for all of a layer's experts, from the matrices that each one stacks."""
         schemes = {self.weights.scheme(f"{part.name}.weight") for parts in each for part in parts}

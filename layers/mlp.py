@@ -6,7 +6,7 @@ from ..checkpoint.config import ExpertsConfig, ModelConfig
 from ..checkpoint.mixture import MixtureConfig
 from ..kernels.backend import Experts, MlpActivation
 from ..kernels.mixture import Routing
-from .experts import load_experts, mlp_parts
+from .experts import held_experts, load_experts, mlp_parts
 from .linear import ALL, Part, Pass
 from .loader import Loader
 
@@ -21,10 +21,11 @@ class Mlp:
         activation: MlpActivation | None = None,
     ) -> None:
         self._activation, self._shard = activation or config.hidden_act, loader.shard
-        sizes = config.hidden_size, inner or config.intermediate_size
+        inner = inner or config.intermediate_size
+        sizes = config.hidden_size, inner, loader.shard.span(inner)
         self._gate_up, self._down = (
             loader.projection(*parts, has_bias=config.mlp_bias)
-            for parts in mlp_parts(loader, name, *sizes, self._activation)
+            for parts in mlp_parts(name, *sizes, self._activation)
         )
 
     def __call__(self, x: Tensor, step: Pass) -> Tensor:
@@ -37,7 +38,7 @@ class Mlp:
 
 
 class Mixture:
-    """Every rank holds a slice of every expert, so each has the same work to do."""
+    """A rank holds a slice of every expert, or some of them whole."""
 
     def __init__(
         self,
@@ -56,7 +57,8 @@ class Mixture:
         matrices = load_experts(loader, f"{name}.experts", m, m.latent_size or hidden, activation)
         steering = loader.floats(f"{name}.{correction}", m.count) if m.corrected else None
         routing = Routing.of(m, steering, loader.backend.device)
-        self._experts = Experts(*matrices, m.per_token, m.renormalize, activation, routing)
+        choice, held = (m.per_token, m.renormalize), held_experts(loader, m.count)
+        self._experts = Experts(*matrices, *choice, activation, routing, held=held)
         self._router = loader.fixed_projection(whole("gate", m.count), use="router")
         self._shared = self._shared_gate = self._narrow = self._widen = None
         if m.shared_size:
@@ -72,7 +74,7 @@ class Mixture:
     def __call__(self, x: Tensor, step: Pass) -> Tensor:
         ops, _, project = step
         given = project(x, self._narrow) if self._narrow else x
-        mixed = ops.mix_experts(given, ops.linear(x, self._router.matrix), self._experts)
+        mixed = self._shard.mix(ops, given, ops.linear(x, self._router.matrix), self._experts)
         if self._widen:
             mixed = project(mixed, self._widen)
         if self._shared:

@@ -55,6 +55,9 @@ class Weights(Protocol):
     def skip(self, pattern: str) -> None:
         """Leave out the tensors in whose names it is found."""
 
+    def leave(self, module: str) -> None:
+        """Its tensors are another rank's. They count in the digest all the same."""
+
     def scheme(self, name: str) -> Scheme | None:
         """Of a matrix that is still to be taken."""
 
@@ -187,6 +190,7 @@ class StoredWeights:
         self._untaken: dict[str, tuple[_File, str]] = {}  # with its name in that file
         self._aliases: dict[str, tuple[_File, str]] = {}  # may be taken, and need not be
         self._digests: list[tuple[str, bytes]] = []
+        self._left: set[str] = set()
         tensors = StoredTensors(place)
         self._quantised: dict[str, WeightFormat] = {
             renamed(matrix.weight): matrix
@@ -230,6 +234,9 @@ class StoredWeights:
     def skip(self, pattern: str) -> None:
         self._untaken = {n: at for n, at in self._untaken.items() if not re.search(pattern, n)}
 
+    def leave(self, module: str) -> None:
+        self._left.add(module)
+
     def _account_for(self, name: str) -> None:
         file, stored_name = self._untaken.pop(name)
         self._digests.append((name, sampled_digest(file.read(stored_name))))
@@ -257,11 +264,16 @@ class StoredWeights:
         for name, (file, stored_name) in list(self._untaken.items()):
             # AutoGPTQ gave a bias of zeros to each matrix that had none.
             is_void = name.endswith("_proj.bias") and not file.read(stored_name).any()
-            if FOR_ACTIVATIONS.search(name) or (is_void and self._is_quantised):
+            is_left = is_within(name, self._left)
+            if is_left or FOR_ACTIVATIONS.search(name) or (is_void and self._is_quantised):
                 self._account_for(name)
         if unused := sorted(name for _, name in self._untaken.values()):
             raise StartupError(f"{self._place} has a tensor that batonkv does not use: {unused[0]}")
         return _joined(self._digests)
+
+
+def is_within(name: str, modules: Collection[str]) -> bool:
+    return any(name[:at] in modules for at, letter in enumerate(name) if letter == ".")
 
 
 def sampled_digest(tensor: Tensor) -> bytes:
@@ -299,6 +311,9 @@ class RandomWeights:
         return (self.take(f"{name}.{expert}", *shape[1:]) for expert in range(shape[0]))
 
     def skip(self, pattern: str) -> None:
+        pass
+
+    def leave(self, module: str) -> None:
         pass
 
     def take(self, name: str, *shape: int) -> Tensor:

@@ -53,21 +53,42 @@ class Decoder(Model):
         self._tables: dict[tuple[Rope | None, int, int | None], Tensor] = {}
         if unused := self.unused_tensors():
             weights.skip(unused)
-        loader, vocab = Loader(weights, target), config.vocab_size
-        rows = partial(Part, outputs=vocab, inputs=config.hidden_size, rows=self.shard.span(vocab))
-        table = rows(self.embedding_name, columns=ALL)
-        self._embedding = loader.fixed_projection(table, use="vocabulary")
-        head = rows(self.head_name, columns=ALL)
-        self._head = Projection((head,), self._embedding.matrix)
-        if weights.has("lm_head.weight") or not config.tie_word_embeddings:
-            self._head = loader.fixed_projection(head, use="vocabulary")
+        loader, own = Loader(weights, target), self.shard.layers(config)
+        self._load_ends(loader)
         # After the largest matrices, whose packing would otherwise add to the peak of memory.
-        self._blocks = [self.block(loader, index) for index in range(config.num_hidden_layers)]
-        self._norm = RmsNorm(loader, config, self.norm_name)
-        self._norm.weight /= config.logits_scaling
-        self.projections = [*loader.adaptable, self._head]
+        self._blocks = [self.block(loader, index) for index in own]
+        others = {f"model.layers.{i}" for i in range(config.num_hidden_layers) if i not in own}
+        self.projections = loader.adaptable
+        if self.shard.is_last:
+            self._norm = RmsNorm(loader, config, self.norm_name)
+            self._norm.weight /= config.logits_scaling
+            self.projections = [*loader.adaptable, self._head]
+        else:
+            others |= {self.norm_name, self.head_name}
+        self.elsewhere = frozenset(others)
+        for module in others:
+            weights.leave(module)
         self.weights_digest, self.weight_bytes = weights.finish(), loader.loaded_bytes
         self.can_capture &= loader.packer.only_kernels
+
+    def _load_ends(self, loader: Loader) -> None:
+        """The first stage has the embedding. The last has the head, which may be the same."""
+        c, shard = self.config, self.shard
+        table, head = (
+            Part(name, c.vocab_size, c.hidden_size, shard.span(c.vocab_size), ALL)
+            for name in (self.embedding_name, self.head_name)
+        )
+        is_tied = c.tie_word_embeddings and not loader.weights.has("lm_head.weight")
+        if not shard.stage or (is_tied and shard.is_last):
+            self._embedding = loader.fixed_projection(table, use="vocabulary")
+        else:
+            loader.pass_over(table)
+        if shard.is_last and is_tied:
+            self._head = Projection((head,), self._embedding.matrix)
+        elif shard.is_last:
+            self._head = loader.fixed_projection(head, use="vocabulary")
+        elif not is_tied:
+            loader.pass_over(head)
 
     def cos_sin(
         self, rope: Rope | None, dim: int | None = None, turned_pairs: int | None = None
@@ -82,6 +103,8 @@ class Decoder(Model):
 
     def embed(self, step: Pass) -> Tensor:
         batch, c = step.batch, self.config
+        if self.shard.stage:  # a copy, since the layers add to it in place
+            return step.ops.scale(self.incoming[: len(batch.token_ids)], 1)
         look_up = partial(self.backend.embed, self._embedding.matrix)
         embedded = self.shard.embed(look_up, batch.token_ids, c.vocab_size)
         rows = scaled(embedded, c.embedding_multiplier, step)
@@ -110,6 +133,9 @@ class Decoder(Model):
         residual, update = self.embed(step), None
         for block, (kv, own) in zip(self._blocks, self.layer_views(pool, batch), strict=True):
             update = block(residual, update, kv, step._replace(batch=own))
+        if not self.shard.is_last:
+            assert update is not None
+            return step.ops.add(residual, update)
         return self._norm(residual, step, add=update)
 
     def logits(self, hidden: Tensor, project: Project | None = None) -> Tensor:

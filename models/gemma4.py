@@ -13,7 +13,7 @@ from ..checkpoint.gemma4 import Gemma4Config
 from ..kernels.backend import Batch, Experts
 from ..kernels.mixture import Routing
 from ..layers.attention import Attention
-from ..layers.experts import load_experts
+from ..layers.experts import held_experts, load_experts
 from ..layers.linear import ALL, Part, Pass, Project
 from ..layers.loader import Loader
 from ..layers.mlp import Mlp
@@ -50,7 +50,8 @@ class ExpertsBeside:
         self._router = loader.fixed_projection(router, use="router")
         routing = Routing(gains=loader.floats(f"{name}.router.per_expert_scale", m.count))
         matrices = load_experts(loader, f"{name}.experts", m, hidden, activation)
-        self._experts = Experts(*matrices, m.per_token, m.renormalize, activation, routing)
+        choice, held = (m.per_token, m.renormalize), held_experts(loader, m.count)
+        self._experts = Experts(*matrices, *choice, activation, routing, held=held)
         self._before = RmsNorm(loader, config, f"{name}.pre_feedforward_layernorm_2")
         self._after = RmsNorm(loader, config, f"{name}.post_feedforward_layernorm_2")
         self._after_mlp = RmsNorm(loader, config, f"{name}.post_feedforward_layernorm_1")
@@ -61,7 +62,7 @@ class ExpertsBeside:
             ops.rms_norm(residual, self._router_norm, self._eps), self._router.matrix
         )
         mixed = self._shard.sum(
-            ops.mix_experts(self._before(residual, step), scores, self._experts)
+            self._shard.mix(ops, self._before(residual, step), scores, self._experts)
         )
         return ops.add(self._after_mlp(from_mlp, step), self._after(mixed, step))
 
@@ -169,7 +170,7 @@ class Gemma4(Decoder):
         embeddings = self._embeddings(x, step) if self._embeddings else None
         for block, (kv, own) in zip(self._blocks, self.layer_views(pool, batch), strict=True):
             x = block(x, embeddings, kv, step._replace(batch=own))
-        return self._norm(x, step)
+        return self._norm(x, step) if self.shard.is_last else x
 
     def logits(self, hidden: Tensor, project: Project | None = None) -> Tensor:
         logits, cap = super().logits(hidden, project), self.config.logit_cap

@@ -22,7 +22,8 @@ class ClampedMixture:
     def __init__(self, loader: Loader, config: ModelConfig, name: str) -> None:
         m, hidden, self._shard = config.experts, config.hidden_size, loader.shard
         assert isinstance(m, MixtureConfig) and m.clamp
-        inner, own = m.intermediate_size, loader.shard.span(m.intermediate_size)
+        inner = m.intermediate_size
+        held, own = loader.shard.experts(m.count, inner)
         # The stored rows alternate between the gate and what it lets through.
         halves = [slice(2 * own.start + half, 2 * own.stop, 2) for half in (0, 1)]
         up = Part(f"{name}.experts.gate_up_proj", 2 * inner, hidden, ALL, ALL)
@@ -30,7 +31,7 @@ class ClampedMixture:
 
         def bias(part: Part, rows: list[slice]) -> Tensor:
             whole = loader.weights.take(f"{part.name}_bias", m.count, part.outputs)
-            own = torch.cat([whole[:, each] for each in rows], dim=1)
+            own = torch.cat([whole[held.start : held.stop, each] for each in rows], dim=1)
             return own.to(loader.backend.device, torch.float32)
 
         up_bias, down_bias = bias(up, halves), bias(down, [ALL])
@@ -41,14 +42,15 @@ class ClampedMixture:
             m.renormalize,
             config.hidden_act,
             clamp=Clamp(*m.clamp),
-            biases=(up_bias, None if self._shard.rank else down_bias),  # once in the ranks' sum
+            biases=(up_bias, None if own.start else down_bias),  # once in the ranks' sum
+            held=held,
         )
         router = Part(f"{name}.router", m.count, hidden, ALL, ALL)
         self._router = loader.fixed_projection(router, has_bias=True, use="router")
 
     def __call__(self, x: Tensor, step: Pass) -> Tensor:
         scores = step.ops.linear(x, self._router.matrix)
-        return self._shard.sum(step.ops.mix_experts(x, scores, self._experts))
+        return self._shard.sum(self._shard.mix(step.ops, x, scores, self._experts))
 
 
 class GptOssBlock:

@@ -57,7 +57,7 @@ class NodeCore:
         self.receiver = Receiver(self.scheduler, wire, fetching)
         self.prefill = PrefillRole(self.scheduler, self.holder, self.receiver)
         self.decode = DecodeRole(self.scheduler, self.receiver)
-        self.meter = RateMeter(assumed_rates)
+        self.meter = RateMeter(assumed_rates, limits.stages)
         self.leaving, self.duty = False, Duty()
         self._vocab_size, self._adapters = vocab_size, {"", *adapters}
         self._address, self._limits, self._max_queued = address, limits, max_queued

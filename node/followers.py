@@ -6,42 +6,69 @@ moves its own share of the KV when asked.
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
-from itertools import count
+from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
+from ..checkpoint.adapter import AdapterChangedError
+from ..common.errors import StartupError
 from ..protocol.cluster import Fingerprint
 from ..protocol.connection import Connection
 from ..protocol.messages import Message
-from ..protocol.ranks import KvCall, LoadAdapter
+from ..protocol.ranks import KvCall, Label, LoadAdapter, PrepareGrammar
 from ..protocol.transfer import Destination
-from ..scheduling.step import Step
+from ..scheduling.step import StepResult
+from .rank_link import RankLink
 
 if TYPE_CHECKING:
-    from ..engine.execution.lora import Adapters
-    from ..kvtransfer.ranks import Rank
+    from ..engine.engine import Engine
+    from ..kvtransfer.ranks import OwnRank
+
+_LABELS_AT_ONCE = 2**16
+_Call = KvCall | LoadAdapter | PrepareGrammar
+
+
+class Meet(Message, frozen=True, tag="Meet"):
+    """Every rank has opened the model. This is the address of torch.distributed's store."""
+
+    host: str
+    port: int
+
+
+class OnDisk(Message, frozen=True, tag="OnDisk"):
+    """Some of the blocks that it has from an earlier life."""
+
+    labels: dict[int, Label]
 
 
 class Ready(Message, frozen=True, tag="Ready"):
     fingerprint: Fingerprint
     transports: list[str]
+    has_disk: bool
 
 
 class Run(Message, frozen=True, tag="Run"):
-    step: Step
+    changes: bytes  # from a `StepWriter`
+
+
+class Done(Message, frozen=True, tag="Done"):
+    """From the rank that samples, for each step."""
+
+    result: StepResult
 
 
 class RankCall(Message, frozen=True, tag="Ask"):
     id: int
-    call: KvCall | LoadAdapter | None  # None calls it off
+    call: _Call | None  # None calls it off
 
 
 class RankAnswer(Message, frozen=True, tag="Answer"):
     id: int
     result: Destination | None = None
     error: str | None = None
+    is_refusal: bool = False  # any node would give that error
 
 
 async def link_over(end: socket.socket) -> Connection:
@@ -51,49 +78,66 @@ async def link_over(end: socket.socket) -> Connection:
 class Follower:
     """The leader's end. It is a `Rank`."""
 
-    def __init__(self, rank: int, link: Connection) -> None:
+    def __init__(self, link: RankLink) -> None:
+        self.link, self.on_disk = link, dict[int, Label]()
         self.ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
-        self._rank, self._link, self._ids = rank, link, count()
+        self._ids, self._results = count(), deque[Future[StepResult]]()
         self._answers: dict[int, asyncio.Future[RankAnswer]] = {}
 
     async def listen(self) -> None:
         """Until the link closes, which ends the follower too."""
         with suppress(OSError):
             while True:
-                match message := await self._link.receive(Ready | RankAnswer):
-                    case Ready():
-                        self.ready.set_result(message)
+                match message := await self.link.receive(Done | RankAnswer | OnDisk | Ready):
+                    case Done(result):
+                        self._results.popleft().set_result(result)
                     case RankAnswer(id) if id in self._answers and not self._answers[id].done():
                         self._answers[id].set_result(message)
-        self._link.close()
+                    case OnDisk(labels):
+                        self.on_disk |= labels
+                    case Ready():
+                        self.ready.set_result(message)
+        self.link.connection.close()
 
-    def run(self, step: Step) -> None:
-        self._link.send(Run(step.for_followers()))
+    def run(self, changes: bytes) -> None:
+        self.link.send(Run(changes))
 
-    async def __call__(self, call: KvCall | LoadAdapter) -> Destination | None:
+    def next_result(self) -> Future[StepResult]:
+        self._results.append(Future())
+        return self._results[-1]
+
+    async def __call__(self, call: _Call) -> Destination | None:
         id = next(self._ids)
         self._answers[id] = asyncio.get_running_loop().create_future()
-        self._link.send(RankCall(id, call))
+        self.link.send(RankCall(id, call))
         try:
             answer = await self._answers[id]
         except asyncio.CancelledError:
-            self._link.send(RankCall(id, None))
+            self.link.send(RankCall(id, None))
             raise
         finally:
             del self._answers[id]
+        if answer.is_refusal:
+            raise StartupError(answer.error)
         if answer.error is not None:
-            raise ConnectionError(f"rank {self._rank}: {answer.error}")
+            raise ConnectionError(f"{self.link.peer}: {answer.error}")
         return answer.result
 
 
-async def follow(
-    link: Connection,
-    launch: Callable[[Step], Future[Any]],
-    own: "Rank",
-    lora: "Adapters | None" = None,
-) -> None:
+async def report_ready(link: RankLink, engine: "Engine", own: "OwnRank") -> None:
+    labels = iter(own.on_disk.items())
+    while some := dict(islice(labels, _LABELS_AT_ONCE)):
+        link.send(OnDisk(some))
+        await link.connection.flush()
+    own.on_disk.clear()
+    link.send(Ready(engine.fingerprint, list(own.transports), own.has_disk))
+
+
+async def follow(link: RankLink, engine: "Engine", own: "OwnRank", samples: bool) -> None:
     """The follower's end. Returns when the leader is gone, and raises if a step fails."""
-    calls: dict[int, asyncio.Task[None]] = {}
+    from ..engine.execution.changes import StepReader
+
+    calls, steps = dict[int, asyncio.Task[None]](), StepReader(samples)
 
     async def answer(id: int, call: KvCall) -> None:
         try:
@@ -107,20 +151,30 @@ async def follow(
             await asyncio.wrap_future(loading)
             link.send(RankAnswer(id))
         except Exception as error:  # it fails only the adapter's requests
-            link.send(RankAnswer(id, error=str(error)))
+            refused = isinstance(error, StartupError) and not isinstance(error, AdapterChangedError)
+            link.send(RankAnswer(id, error=str(error), is_refusal=refused))
 
-    async def finish(step: Future[Any]) -> None:
-        await asyncio.wrap_future(step)
+    async def prepare(id: int, compiling: Future[Any]) -> None:
+        with suppress(Exception):  # its first step will say why
+            await asyncio.wrap_future(compiling)
+        link.send(RankAnswer(id))
+
+    async def finish(step: Future[StepResult]) -> None:
+        result = await asyncio.wrap_future(step)
+        if samples:
+            link.send(Done(result))
 
     try:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 match await link.receive(Run | RankCall):
-                    case Run(step):
-                        tasks.create_task(finish(launch(step)))
+                    case Run(changes):
+                        tasks.create_task(finish(engine.runner.launch(steps.read(changes))))
                     case RankCall(id, LoadAdapter() as adapter):
-                        assert lora
-                        tasks.create_task(load(id, lora.load(adapter)))
+                        assert engine.lora
+                        tasks.create_task(load(id, engine.lora.load(adapter)))
+                    case RankCall(id, PrepareGrammar(grammar)):
+                        tasks.create_task(prepare(id, engine.grammars.prepare(grammar)))
                     case RankCall(id, call) if isinstance(call, KvCall):
                         calls[id] = tasks.create_task(answer(id, call))
                     case RankCall(id) if id in calls:

@@ -1,6 +1,6 @@
 """A node's Prometheus metrics, read from its core at each scrape. vLLM's keep vLLM's names."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from prometheus_client import Histogram
@@ -34,6 +34,7 @@ class NodeMetrics(Collector):
         yield from self._requests()
         yield from self._transfers()
         yield from self._adapters()
+        yield from self._ranks()
         yield from self._queue_time.collect()
 
     def _pool(self) -> Iterator[Metric]:
@@ -157,6 +158,16 @@ class NodeMetrics(Collector):
         yield self._counter("batonkv_adapter_load_seconds", "Time in loads.", slots.load_seconds)
         yield self._counter("batonkv_adapter_evictions", "Adapters evicted.", slots.evictions)
 
+    def _ranks(self) -> Iterator[Metric]:
+        shape, ranks = self._node.engine.node, self._node.replica.ranks
+        names = "tensor", "pipeline", "data", "experts", "machines"
+        sizes = {name: getattr(shape, name) for name in names}
+        yield self._info("batonkv_node_shape_info", "How the node's ranks share the model.", sizes)
+        steps, sent = (ranks.steps, ranks.sent_bytes) if ranks else ({"work": 0, "idle": 0}, 0)
+        meaning = "Steps run on several ranks. In an idle one a replica only lends its experts."
+        yield self._counter("batonkv_rank_steps", meaning, steps, "kind")
+        yield self._counter("batonkv_rank_step_bytes", "Of steps sent to the other ranks.", sent)
+
     def _info(self, name: str, meaning: str, facts: Mapping[str, object]) -> Metric:
         return self._gauge(name, meaning, {tuple(map(str, facts.values())): 1}, *facts)
 
@@ -173,3 +184,20 @@ class NodeMetrics(Collector):
         for key, value in (values if isinstance(values, Mapping) else {(): values}).items():
             family.add_metric([self._model, *([key] if isinstance(key, str) else key)], value)
         return family
+
+
+class ReplicaMetrics(Collector):
+    """If there are several, `engine` tells them apart, as in vLLM."""
+
+    def __init__(self, nodes: Sequence["Node"]) -> None:
+        self._each = [NodeMetrics(node) for node in nodes]
+
+    def collect(self) -> Iterator[Metric]:
+        for alike in zip(*(each.collect() for each in self._each), strict=True):
+            if len(alike) > 1:
+                alike[0].samples = [
+                    sample._replace(labels=sample.labels | {"engine": str(index)})
+                    for index, family in enumerate(alike)
+                    for sample in family.samples
+                ]
+            yield alike[0]

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ from ..cluster.journal import Journal
 from ..common.errors import ProtocolError
 from ..common.sockets import local_host
 from ..engine.engine import Engine
+from ..engine.execution.lockstep import Lockstep
 from ..engine.execution.loop import StepLoop
 from ..kvtransfer.client import FetchClient
 from ..kvtransfer.disk.keeper import DiskKeeper
@@ -23,10 +23,11 @@ from ..protocol.groups import pages_a_block
 from ..protocol.images import IMAGES
 from ..protocol.messages import Address, Generate, ToNode, Watch
 from ..protocol.transfer import Settle, Want
-from .adapters import AdapterLoader, LoadOnRank
+from .adapters import AdapterLoader
 from .core import NodeCore
 from .images import ImageDesk
 from .links import RouterLinks
+from .replica import Replica
 from .settings import NodeSettings
 from .storage import Storage
 from .teaching import teach
@@ -53,9 +54,11 @@ class Node:
         settings: NodeSettings,
         peer_listener: socket.socket,
         publisher: "RedisPublisher | None" = None,
-        followers: Sequence[LoadOnRank] = (),
+        replica: Replica | None = None,
+        lockstep: Lockstep | None = None,  # with the other replicas
     ) -> None:
         self.engine, self.settings, self.publisher = engine, settings, publisher
+        self.replica = replica or Replica(engine, {})
         self._loop, self._peer_listener = asyncio.get_running_loop(), peer_listener
         boot_id, fingerprint = settings.boot_id, engine.fingerprint.digest()
         address = Address(local_host(peer_listener), peer_listener.getsockname()[1], boot_id)
@@ -94,8 +97,8 @@ class Node:
             self.disk = DiskKeeper(disk, self._memory, self._blocks_a_save)
             self.server.on_failed_write = self.disk.suspect
         self.adapters: AdapterLoader | None = None
-        if (folder := settings.adapter_folder) and (lora := engine.lora):
-            ranks = [lambda call: asyncio.wrap_future(lora.load(call)), *followers]
+        if (folder := settings.adapter_folder) and engine.lora:
+            ranks = self.replica.adapter_loaders
             self.adapters = AdapterLoader(self.core, folder, ranks, self._wake)
         self.info = NodeInfo(
             boot_id=boot_id,
@@ -119,6 +122,8 @@ class Node:
             groups=engine.limits.groups,
             tls=settings.tls is not None,
             card=settings.card,
+            replicas=engine.node.data,
+            replica=self.replica.index,
         )
 
         self._links = RouterLinks(self.core, self._handle)
@@ -126,37 +131,32 @@ class Node:
         if engine.vision:
             self._images = ImageDesk(self.core, engine.vision, self._links.ask, self._wake)
             self._links.on_image = self._images.take
-        self._steps = StepLoop(
-            engine.runner,
+        pace: dict[str, Any] = {"overlap": engine.overlap, "stages": engine.limits.stages}
+        loop = lockstep.join if lockstep else partial(StepLoop, self.replica.executor, **pace)
+        self._steps = loop(
             lambda: self.core.plan(self._loop.time()),
             lambda result: self.core.complete(
                 result.sampled, result.seconds, self._loop.time(), result.draft_seconds
             ),
-            overlap=engine.overlap,
-            on_step_done=lambda: self._loop.call_soon_threadsafe(self._step_done),
+            lambda: self._loop.call_soon_threadsafe(self._step_done),
         )
         self._progress_at = self._loop.time()
         self._woken, self._pool_changed = asyncio.Event(), asyncio.Event()
 
-    async def run(self) -> None:
-        """Serve until cancelled. Raises if a step fails or hangs: the process must then exit."""
+    async def run(self, *others: "Node") -> None:
+        """Serve until cancelled, with the other replicas at the same port.
+
+        Raises if a step fails or hangs: the process must then exit.
+        """
+        nodes = {each.info.boot_id: each for each in (self, *others)}
         context = self.settings.tls.listening if self.settings.tls else None
         server = await asyncio.start_server(
-            self._greet, sock=self._peer_listener, limit=2**20, ssl=context
+            partial(self._greet, nodes), sock=self._peer_listener, limit=2**20, ssl=context
         )
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._run_steps())
-                tasks.create_task(self._keep_time())
-                if self.core.store.tier.num_blocks:
-                    tasks.create_task(self._save_to_tier())
-                if self.disk:
-                    tasks.create_task(self.disk.run())
-                if self.adapters:
-                    tasks.create_task(self.adapters.run())
-                if self.publisher:
-                    journal, fingerprint = Journal(self.core.store), self.info.fingerprint.digest()
-                    tasks.create_task(self.publisher.run(journal, fingerprint, self.info.boot_id))
+                for node in nodes.values():
+                    node._start(tasks)
         finally:
             server.close()
 
@@ -177,6 +177,19 @@ class Node:
             await asyncio.sleep(0.02)
         log.warning("the grace period is over, with work left")
 
+    def _start(self, tasks: asyncio.TaskGroup) -> None:
+        tasks.create_task(self._run_steps())
+        tasks.create_task(self._keep_time())
+        if self.core.store.tier.num_blocks:
+            tasks.create_task(self._save_to_tier())
+        if self.disk:
+            tasks.create_task(self.disk.run())
+        if self.adapters:
+            tasks.create_task(self.adapters.run())
+        if self.publisher:
+            journal, fingerprint = Journal(self.core.store), self.info.fingerprint.digest()
+            tasks.create_task(self.publisher.run(journal, fingerprint, self.info.boot_id))
+
     def _handle(self, message: ToNode) -> None:
         self.core.handle(message, self._loop.time())
         if isinstance(message, Generate) and (grammar := message.request.sampling.grammar):
@@ -186,7 +199,7 @@ class Node:
     def _compile(self, key: str, grammar: str) -> None:
         if key in self.core.decode.compiling:  # else it was refused
             ready = partial(self._loop.call_soon_threadsafe, self._grammar_is_ready, key)
-            self.engine.grammars.prepare(grammar).add_done_callback(lambda _: ready())
+            self.replica.prepare_grammar(grammar, ready)
 
     def _grammar_is_ready(self, key: str) -> None:
         self.core.decode.grammar_is_ready(key, self._loop.time())
@@ -241,19 +254,21 @@ class Node:
                 await self._memory.copy([s.source for s in saves], [s.target for s in saves])
                 tier.end_saves(saves)
 
-    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _greet(
+        self, nodes: dict[str, "Node"], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         connection = Connection(reader, writer)
         try:
-            await connection.accept(self.info.boot_id, self.settings.secret)
+            meant = nodes[await connection.accept(self.info.boot_id, self.settings.secret, nodes)]
             async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
                 first = await connection.receive(Watch | Want | Settle | WantBundle)
             match first:
                 case Watch():
-                    await self._links.serve(connection, first)
+                    await meant._links.serve(connection, first)
                 case Want():
-                    await self.server.serve(connection, first)
+                    await meant.server.serve(connection, first)
                 case Settle():
-                    await self.server.settle(connection, first)
+                    await meant.server.settle(connection, first)
                 case WantBundle():
                     await teach(connection, self.settings.pack, self.settings.secret)
         except ProtocolError as error:

@@ -9,8 +9,9 @@ _PRIOR_S = 0.01  # how much the assumed fetch rate weighs against measured secon
 
 
 class RateMeter:
-    def __init__(self, assumed: Rates) -> None:
-        self._assumed = assumed
+    def __init__(self, assumed: Rates, stages: int = 1) -> None:
+        """Seconds are one stage's. Prompts fill all of them at once, but a token passes each."""
+        self._assumed, self._stages = assumed, stages
         self._step_s = assumed.decode_step_s
         self._computed_tokens = self._compute_s = self._tower_token_s = 0.0
         self._fetched_tokens = self._fetch_s = self._aged_at = 0.0
@@ -47,6 +48,6 @@ class RateMeter:
         return Rates(
             self._computed_tokens / self._compute_s if self._compute_s else compute,
             (self._fetched_tokens + fetch * _PRIOR_S) / (self._fetch_s + _PRIOR_S),
-            self._step_s,
+            self._step_s * self._stages,
             self._tower_token_s,
         )

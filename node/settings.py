@@ -10,6 +10,10 @@ from ..protocol.bundle import Bundle
 from ..protocol.cluster import ModelCard, Role
 
 
+def new_boot_id() -> str:
+    return secrets.token_hex(8)
+
+
 @dataclass(frozen=True)
 class NodeSettings:
     role: Role
@@ -24,6 +28,7 @@ class NodeSettings:
     disk_cache_gib: float = 0.0
     adapter_folder: AdapterFolder | None = None
     tls: Tls | None = None
+    kv_host: str | None = None  # this machine's address, if the node spans several
     card: ModelCard | None = None
     pack: Callable[[], Bundle] | None = None  # for a router that must learn the model
-    boot_id: str = field(default_factory=lambda: secrets.token_hex(8))  # names this one life
+    boot_id: str = field(default_factory=new_boot_id)  # names this one life

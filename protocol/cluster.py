@@ -73,6 +73,13 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     card: ModelCard | None = None  # release 0.1 has none
     tower: str = ""  # the digest of its vision tower
     groups: Groups = ()  # of its cache, beyond the first
+    replicas: Annotated[int, Meta(ge=1, le=1024)] = 1  # in its process, each a node to a router
+    replica: int = 0  # which of them this is
+
+
+def replica_path(index: int) -> str:
+    """Under which that replica has the routes of a node."""
+    return f"/replicas/{index}" if index else ""
 
 
 class Rates(Struct, frozen=True):

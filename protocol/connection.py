@@ -2,7 +2,7 @@
 
 import asyncio
 import hmac
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
 
@@ -59,6 +59,7 @@ class Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self.peer_host: str = (writer.get_extra_info("peername") or [""])[0]
+        self.own_host: str = (writer.get_extra_info("sockname") or [""])[0]
 
     @classmethod
     async def open(cls, address: Address, secret: str, tls: Tls | None = None) -> "Connection":
@@ -77,18 +78,19 @@ class Connection:
                 raise
         return connection
 
-    async def accept(self, boot_id: str, secret: str) -> None:
+    async def accept(self, boot_id: str, secret: str, others: Collection[str] = ()) -> str:
+        """Returns the boot id that the caller means: that one, or one of those at the same port."""
         async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
             hello: Hello = await self.receive(Hello, _MAX_HELLO_BYTES)
         if hello.version != VERSION:
             refusal = Refusal(f"protocol version {hello.version} is not this node's, {VERSION}")
-        elif hello.boot_id != boot_id:
+        elif hello.boot_id != boot_id and hello.boot_id not in others:
             refusal = Refusal("another node has this address now", stranger=True)
-        elif not is_proof(hello.proof, secret, boot_id):
+        elif not is_proof(hello.proof, secret, hello.boot_id):
             refusal = Refusal(f"{SECRET_VARIABLE} differs")
         else:
             self.send(Welcome())
-            return
+            return hello.boot_id
         self.send(refusal)
         raise ProtocolError(refusal.reason)
 
@@ -101,6 +103,10 @@ class Connection:
         if fits := len(body := _encode(message)) <= _MAX_FRAME_BYTES:
             self._write(body)
         return fits
+
+    async def flush(self) -> None:
+        """Wait until little is left unsent."""
+        await self._writer.drain()
 
     def _write(self, body: bytes) -> None:
         transport = self._writer.transport

@@ -1,6 +1,6 @@
 """What a node's first rank asks of each rank's share of the KV.
 
-A rank's memory is numbered in *units*: one KV head of one block.
+A rank's memory is numbered in *units*: one KV head of one block, in the layers of its stage.
 """
 
 from msgspec import Struct
@@ -9,12 +9,16 @@ from .hashing import BlockHash
 from .messages import Message
 from .transfer import Destination
 
+# For each of a list of units, from and to which of its bytes. None means that all are whole.
+Spans = list[tuple[int, int]] | None
+
 
 class Expect(Message, frozen=True, tag="Expect"):
     """The only call with a result, a `Destination`."""
 
     transport: str
     units: list[int]
+    spans: Spans = None
 
 
 class Forget(Message, frozen=True, tag="Forget"):
@@ -25,6 +29,7 @@ class Write(Message, frozen=True, tag="Write"):
     units: list[int]
     destination: Destination
     caller_host: str
+    spans: Spans = None
 
 
 class Fence(Message, frozen=True, tag="Fence"):
@@ -64,3 +69,9 @@ class LoadAdapter(Message, frozen=True, tag="LoadAdapter"):
     slot: int
     folder: str
     digest: str
+
+
+class PrepareGrammar(Message, frozen=True, tag="PrepareGrammar"):
+    """For the rank that samples."""
+
+    grammar: str

@@ -31,6 +31,8 @@ class Offer(Message, frozen=True, tag="Offer"):
     transports: tuple[str, ...] = ()
     ranks: Annotated[int, Meta(ge=1, le=1024)] = 1  # among which the holder's KV heads are split
     tail: Count = 0  # pages of the other cache groups, which follow `blocks` in a final offer
+    # Its layers in each stage, which has that many `ranks`. Empty: it cannot cut a page by layer.
+    stages: Annotated[tuple[Count, ...], Meta(max_length=1024)] = ()
 
 
 class Destination(Struct, frozen=True):

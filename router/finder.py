@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ..cluster.discovery import Discovery
 from ..common.errors import ProtocolError, StartupError
 from ..common.http import peer_client
-from ..protocol.cluster import ModelCard, NodeInfo
+from ..protocol.cluster import ModelCard, NodeInfo, replica_path
 from ..protocol.connection import INFO_PATH, VERSION, proof_of
 from ..protocol.messages import Address
 from .links import NodeLinks
@@ -32,6 +32,8 @@ class NodeFinder:
         self.urls: frozenset[str] = frozenset()
         self.problems: dict[str, str] = {}  # why a URL has no link
         self._secret, self._find_home = secret, find_home
+        self._replicas: dict[str, int] = {}  # behind each of those, when it last answered
+        self._wanted: set[str] = set()  # with the replicas' own
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._linked: dict[str, NodeView] = {}
         self._first_link_at: float | None = None
@@ -41,7 +43,7 @@ class NodeFinder:
         if self._first_link_at is None:
             return False
         waited_s = asyncio.get_running_loop().time() - self._first_link_at
-        return len(self._linked) >= len(self.urls) or waited_s > patience_s
+        return len(self._linked) >= len(self._wanted) or waited_s > patience_s
 
     async def run(self, discovery: Discovery) -> None:
         headers = {"authorization": f"Bearer {proof_of(self._secret, INFO_PATH)}"}
@@ -50,19 +52,31 @@ class NodeFinder:
         try:
             async with http, asyncio.TaskGroup() as tasks:
                 async for self.urls in discovery.watch():
-                    for url, view in self._linked.items():
-                        view.retired = url not in self.urls
-                    for url in sorted(self.urls - self._keepers.keys()):
-                        self._keepers[url] = tasks.create_task(self._keep(url, http))
+                    self._update(tasks, http)
                 await asyncio.Future()
         except* StartupError as errors:  # discovery's; out of its group, it is shown as one line
             raise errors.exceptions[0] from None
 
-    async def _keep(self, url: str, http: httpx.AsyncClient) -> None:
+    def _update(self, tasks: asyncio.TaskGroup, http: httpx.AsyncClient) -> None:
+        self._wanted = {
+            url + replica_path(index)
+            for url in self.urls
+            for index in range(self._replicas.get(url, 1))
+        }
+        for url, view in self._linked.items():
+            view.retired = url not in self._wanted
+        for url in sorted(self._wanted - self._keepers.keys()):
+            self._keepers[url] = tasks.create_task(self._keep(url, tasks, http))
+
+    async def _keep(self, url: str, tasks: asyncio.TaskGroup, http: httpx.AsyncClient) -> None:
         delay_s, longest_s = _RETRY_S
-        while url in self.urls:
+        while url in self._wanted:
             try:
-                await self._link(url, await self._describe(url, http))
+                info = await self._describe(url, http)
+                if url in self.urls and info.replicas != self._replicas.get(url, 1):
+                    self._replicas[url] = info.replicas
+                    self._update(tasks, http)
+                await self._link(url, info)
                 delay_s = _RETRY_S[0]
             except (OSError, httpx.HTTPError, msgspec.DecodeError) as error:
                 self._note_problem(url, error)
@@ -70,6 +84,7 @@ class NodeFinder:
                 if self._linked:
                     delay_s = min(delay_s * 1.05, longest_s)
         del self._keepers[url]
+        self._replicas.pop(url, None)
         self.problems.pop(url, None)
 
     async def _link(self, url: str, info: NodeInfo) -> None:
@@ -85,7 +100,7 @@ class NodeFinder:
         self.problems.pop(view.url, None)
         self._first_link_at = self._first_link_at or asyncio.get_running_loop().time()
         self._linked[view.url] = view
-        view.retired = view.url not in self.urls
+        view.retired = view.url not in self._wanted
 
     def _note_problem(self, url: str, error: Exception) -> None:
         problem = str(error) or type(error).__name__

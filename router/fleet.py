@@ -153,7 +153,7 @@ class LiveFleet:
 
     def _count(self, role: Role) -> int:
         views = list(self.nodes.links)  # a scrape may come from another thread
-        return sum(view.info.role == role and not view.leaving for view in views)
+        return sum(v.info.role == role and not (v.leaving or v.info.replica) for v in views)
 
     def _groups(self, ticket: Ticket) -> list[Candidates]:
         request, outputs, last = ticket.request, ticket.outputs, ticket.last

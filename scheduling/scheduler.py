@@ -68,16 +68,20 @@ class Scheduler:
             self._move(sequence, State.RUNNING if keep_blocks else State.WAITING)
 
     def plan(self, now: float) -> Step | None:
-        """The next step. At most one may be in flight, since `PENDING` names only the last."""
-        assert len(self._in_flight) <= 1
-        if self._in_flight and self.drafter.awaits(*self._in_flight[0]):
+        """The next step. At most one may be in flight, since `PENDING` names only the last.
+
+        In a pipeline there may be more. A stream then waits until its token has come round.
+        """
+        is_piped = self.settings.stages > 1
+        assert is_piped or len(self._in_flight) <= 1
+        if not is_piped and self._in_flight and self.drafter.awaits(*self._in_flight[0]):
             return None
         step, members = Step(), list[Sequence]()
         self.starved = self.images.crowded = False
         self.adapters.plan(chain(self.admitted, self._leaving), self.waiting)
         prompts = []
         # Streams go first, so that no prompt can take the whole budget from them.
-        for sequence in tuple(self.admitted):
+        for sequence in self._next_turn() if is_piped else tuple(self.admitted):
             if sequence.state is State.RUNNING:
                 if (backlog := sequence.backlog) == 1:
                     self._schedule(sequence, backlog, step, members)
@@ -100,7 +104,8 @@ class Scheduler:
                 self._schedule(sequence, sequence.backlog, step, members)
         if not members:
             return None
-        self.drafter.extend(step, members, may_draft=not self._in_flight and not self.starved)
+        may_draft = (is_piped or not self._in_flight) and not self.starved
+        self.drafter.extend(step, members, may_draft)
         self._in_flight.append((step, members))
         return step
 
@@ -118,6 +123,14 @@ class Scheduler:
         self.pool.release([source for source, _ in step.copies])
         return step
 
+    def _next_turn(self) -> list[Sequence]:
+        """Every prompt, and one stage's share of the streams, so that all stages have some."""
+        running = [each for each in self.admitted if each.state is State.RUNNING]
+        prompts = [each for each in running if each.backlog > 1]
+        ready = [each for each in running if each.backlog == 1 and not each.pending]
+        streams = len(ready) + sum(each.pending for each in running)
+        return ready[: -(-streams // self.settings.stages)] + prompts
+
     def _is_full(self, step: Step) -> bool:
         return (
             step.num_tokens >= self.settings.max_num_batched_tokens
@@ -131,7 +144,8 @@ class Scheduler:
             return
         start, budget = sequence.planned, self.settings.max_num_batched_tokens - step.num_tokens
         count = backlog if backlog < budget else budget  # `min` costs a tenth of the whole call
-        if backlog > 1 and not (count := self.cache.fit(sequence, count)):
+        in_prompt = backlog > 1 or (not sequence.pending and sequence.steps_in_flight)
+        if in_prompt and not (count := self.cache.fit(sequence, count)):
             return
         if sequence.images and not (count := self.images.fit(sequence, count)):
             return

@@ -19,6 +19,8 @@ class SchedulerSettings:
     adapter_slots: int = 0  # for adapters that come on demand
     tower: str = ""  # the digest of the model's vision tower, if it takes images
     whole_images: bool = False  # an image's tokens attend both ways, so they share a chunk
+    stages: int = 1  # of a pipeline, each of which needs a step to work on
+    idle_slots: int = 0  # past `state_slots`, for the state that a replica's empty step leaves
     groups: Groups = ()
     state_slots: int = 0  # for live states, if a group has any
     drafter: Literal["ngram", "small model", "head"] = "ngram"
@@ -37,7 +39,9 @@ class SchedulerSettings:
     def arena_pages(self) -> int:
         if not self.state_slots:
             return self.num_pages
-        return (self.first_slot + self.state_slots) * pages_a_snapshot(self.groups)
+        return (self.first_slot + self.state_slots + self.idle_slots) * pages_a_snapshot(
+            self.groups
+        )
 
     @property
     def chunk_blocks(self) -> int:

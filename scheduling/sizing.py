@@ -24,5 +24,5 @@ def within(limits: SchedulerSettings, pages: int) -> SchedulerSettings:
         surplus = max(limits.state_slots - pages // _LIVE_SHARE // snapshot, 0)
         seats = max(limits.max_num_seqs - surplus, 1)
         limits = with_state_slots(replace(limits, max_num_seqs=seats))
-        pages = (pages // snapshot - limits.state_slots - 2) * snapshot
+        pages = (pages // snapshot - limits.state_slots - limits.idle_slots - 2) * snapshot
     return replace(limits, num_blocks=max(pages, 0) // pages_a_block(limits.groups))

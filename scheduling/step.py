@@ -1,7 +1,6 @@
 """What the scheduler asks of the model, and what it gets back. Plain data."""
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ..cache.group import Places
 from ..protocol.generation import Logprobs, Sampling
@@ -22,9 +21,6 @@ class SampleRequest(Struct):
     guessing_for: int | None = None  # that sequence, if `history` may end in drafts
 
 
-_ANY_DRAW = SampleRequest(Sampling(max_tokens=1, seed=0, temperature=0), choice=0, position=0)
-
-
 class Scoring(Struct):
     """Give the logprobs of the prompt tokens that follow a chunk's."""
 
@@ -32,7 +28,7 @@ class Scoring(Struct):
     top: int
 
 
-class Chunk(Struct):
+class Chunk(Struct, array_like=True, omit_defaults=True):
     """Consecutive tokens of one sequence."""
 
     sequence: int
@@ -54,17 +50,13 @@ class Chunk(Struct):
 class Step(Struct):
     chunks: list[Chunk] = []
     copies: list[tuple[int, int]] = []  # (from, to), made before the chunks are computed
+    rows: tuple[int, ...] = ()  # that each replica computes meanwhile, if they share experts
     num_tokens: int = 0
     num_drafts: int = 0  # among those
     drafter: list[Chunk] = []  # for a drafter with weights, in its own pool. It fills in the drafts
 
-    def for_followers(self) -> "Step":
-        """Other ranks compute their share of the same logits, but what they draw is unused."""
-        chunks = [replace(each, draw=_ANY_DRAW) if each.draw else each for each in self.chunks]
-        return replace(self, chunks=chunks)
 
-
-class Sampled(Struct):
+class Sampled(Struct, array_like=True, tag=0):
     sequence: int
     token: int
     logprobs: Logprobs | None = None
@@ -72,10 +64,16 @@ class Sampled(Struct):
     as_drafted: bool | None = None  # None where there was no draft
 
 
-class Scored(Struct):
+class Scored(Struct, array_like=True, tag=1):
     sequence: int
     start: int  # the position that the first of `logprobs` follows
     logprobs: list[Logprobs]
 
 
 Result = Sampled | Scored
+
+
+class StepResult(Struct, frozen=True):
+    sampled: list[Result]
+    seconds: float  # in the last stage
+    draft_seconds: float = 0.0  # before those

@@ -9,6 +9,7 @@ from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 from starlette.types import Receive, Scope, Send
 
 from ...common.http import peer_client
@@ -56,12 +57,18 @@ class _Merged(Collector):
 
     def collect(self) -> Iterator[Metric]:
         merged = {family.name: family for family in self.router.collect()}
-        for engine, page in enumerate(self.pages):
+        engines: dict[tuple[int, str], int] = {}  # by page and replica
+
+        def numbered(page: int, sample: Sample) -> Sample:
+            engine = engines.setdefault((page, sample.labels.get("engine", "0")), len(engines))
+            return sample._replace(labels=sample.labels | {"engine": str(engine)})
+
+        for index, page in enumerate(self.pages):
+            engines[index, "0"] = len(engines)  # even for one that is restarting
             for family in text_string_to_metric_families(page):
                 if family.name.startswith(("vllm:", "batonkv_")):
                     samples, family.samples = family.samples, []
                     merged.setdefault(family.name, family).samples += [
-                        each._replace(labels=each.labels | {"engine": str(engine)})
-                        for each in samples
+                        numbered(index, each) for each in samples
                     ]
         yield from merged.values()

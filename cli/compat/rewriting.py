@@ -23,6 +23,7 @@ _SHAPES: dict[str, Shape] = {
 }
 # Such a vLLM server waits for another project's router to pair it, in a protocol that we lack.
 _HALF_OF_A_SPLIT = "kv-transfer-config", "kv-transport"
+_EXPERTS, _REPLICAS = "enable-expert-parallel", "data-parallel-size"
 _RUN_THE_ROLES = "run `batonkv prefill` and `batonkv decode` behind `batonkv router`"
 
 
@@ -62,12 +63,17 @@ def rewritten(
         return [command, "--help"]
 
     is_alone = command == "serve" and "prefill" not in line.flags
+    # Replicas that share no experts are so many nodes.
+    has_replicas = line.flags.get(_EXPERTS) is True or (
+        _REPLICAS in known.own and _EXPERTS not in known.own
+    )
     flags: Flags = dict(defaults or {})
     added_keys: Flags = {}
     refusals = []
     for name, value in line.flags.items():
         try:
-            for target, meant in _meaning(known, name, value).items():
+            is_own = name == _REPLICAS and has_replicas
+            for target, meant in _meaning(known, name, value, is_own).items():
                 if target not in known.own:
                     raise Refusal(_elsewhere(known, name, target))
                 if (name, target) == _HALF_OF_A_SPLIT and is_alone:
@@ -86,13 +92,13 @@ def rewritten(
     return [command, *words, "--", *line.words]
 
 
-def _meaning(known: _Commands, name: str, value: Value) -> Flags:
+def _meaning(known: _Commands, name: str, value: Value, is_own: bool) -> Flags:
     shape = known.shapes.get(name)
     if shape and isinstance(value, bool) != (shape == "switch"):
         raise Refusal(
             "it takes no value but true or false" if shape == "switch" else "it needs a value"
         )
-    if name in TRANSLATIONS:
+    if name in TRANSLATIONS and not is_own:
         return TRANSLATIONS[name](value)
     if name in known.own or any(name in options for options in known.every.values()):
         return {name: value}
@@ -107,7 +113,7 @@ def _meaning(known: _Commands, name: str, value: Value) -> Flags:
 
 
 def _elsewhere(known: _Commands, name: str, target: str) -> str:
-    if name == "data-parallel-size":
+    if name == _REPLICAS:
         return REPLICAS
     owners = [command for command, options in known.every.items() if target in options]
     return f"give it to {' or '.join(f'`batonkv {command}`' for command in owners)}"

@@ -17,8 +17,8 @@ GRAPHS = "steps are captured but never compiled, and --enforce-eager turns that 
 MEDIA = "only text and images are served, with the model's own processor; leave it out"
 SPECULATION = "write it as a key of --speculative-config"
 REPLICAS = "run more nodes, with `batonkv serve --decode N` or `batonkv decode`"
-ONE_MACHINE = "a node's ranks share one machine; use --tensor-parallel-size"
-EXPERTS = "--tensor-parallel-size splits every expert among the ranks; leave it out"
+RANKS = "ranks split a model by tensor, stage or expert, and --nnodes takes the place of Ray"
+EXPERTS = "experts stay on their ranks, and rows reach them by torch.distributed; leave it out"
 
 # By what to do about any other value. A flag whose values are True or False is a switch.
 _ROWS: dict[str, dict[str, Any]] = {
@@ -96,19 +96,12 @@ _ROWS: dict[str, dict[str, Any]] = {
         "media-io-kwargs": NEVER,
         "ec-transfer-config": NEVER,
     },
-    ONE_MACHINE: {
-        "pipeline-parallel-size": ("1",),
+    RANKS: {
         "decode-context-parallel-size": ("1",),
         "prefill-context-parallel-size": ("1",),
         "distributed-executor-backend": ("mp", "uni"),
-        "nnodes": ("1",),
-        "node-rank": ("0",),
-        "master-addr": NEVER,
-        "master-port": NEVER,
-        "headless": OFF,
     },
     EXPERTS: {
-        "enable-expert-parallel": OFF,
         "enable-eplb": OFF,
         "enable-dbo": OFF,
         "all2all-backend": NEVER,
@@ -189,7 +182,7 @@ _ROWS: dict[str, dict[str, Any]] = {
     "use --reasoning-parser": {"dyn-reasoning-parser": NEVER},
 }
 _ADVICE_BY_PREFIX = {
-    "data-parallel-": REPLICAS,
+    "data-parallel-": f"{REPLICAS}; replicas that share experts span machines by --nnodes",
     "mm-": MEDIA,
     "video-": MEDIA,
     "spec-": SPECULATION,

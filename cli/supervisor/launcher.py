@@ -14,7 +14,7 @@ import httpx
 
 from ...common.errors import StartupError
 from ...common.http import peer_client
-from ...common.sockets import http_url, listen, local_host
+from ...common.sockets import LOOPBACK, http_url, listen, local_host
 from ...protocol.connection import SECRET_VARIABLE
 from ..flags import (
     API_KEY_VARIABLE,
@@ -28,7 +28,7 @@ from ..groups import as_arguments
 from ..logs import LogRelay, configure_logging
 from ..model_flags import ROUTER_WIDE, only
 from .child import Child
-from .models import LOOPBACK, ServeGroups, as_child, plan_models
+from .models import ServeGroups, as_child, plan_models
 
 log = logging.getLogger(__name__)
 

@@ -1,17 +1,20 @@
 """The command lines with which `batonkv serve` shares one machine among its models' nodes."""
 
+import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from hashlib import sha256
 
 from ...checkpoint.opening import open_model, pinned
+from ...common.errors import StartupError
 from ...common.machine import usable_cores
+from ...common.sockets import LOOPBACK
+from ...protocol.connection import SECRET_VARIABLE
 from ..flags import EngineFlags, ModelFlags, NodeCounts, NodeFlags, ProcessFlags, RouterFlags
 from ..groups import as_arguments
 from ..model_flags import ROUTER_WIDE, blaming, without
-
-LOOPBACK = "127.0.0.1"
+from ..parallel_flags import ShapeFlags
 
 ServeGroups = tuple[NodeCounts, ModelFlags, ProcessFlags, EngineFlags, NodeFlags, RouterFlags]
 
@@ -31,7 +34,15 @@ def plan_models(models: Mapping[str, ServeGroups]) -> list[PlannedModel]:
             opened[model], generates[model] = _open(model, groups, has_company=len(models) > 1)
     nodes = [node for counts, *_, node, _ in opened.values() for _ in _roles(counts)]
     threads = max(usable_cores() // len(nodes), 1)
-    all_ranks = sum(node.tensor_parallel_size for node in nodes)
+    all_ranks = sum(node.parallelism.local_ranks for node in nodes)
+    if any(node.nnodes > 1 for node in nodes):
+        if len(nodes) > 1:
+            raise StartupError(
+                "--nnodes: `batonkv serve` then runs one node; "
+                "for more, run `batonkv prefill` and `batonkv decode` behind `batonkv router`"
+            )
+        if not os.environ.get(SECRET_VARIABLE):
+            raise StartupError(f"--nnodes: set the same {SECRET_VARIABLE} on every machine")
 
     planned: list[PlannedModel] = []
     first_rank = 0
@@ -44,7 +55,7 @@ def plan_models(models: Mapping[str, ServeGroups]) -> list[PlannedModel]:
         for role in _roles(counts):
             placed = replace(engine, node_index=first_rank)
             commands.append([role, *as_arguments(source, process, placed, node), "--", model])
-            first_rank += node.tensor_parallel_size
+            first_rank += node.parallelism.local_ranks
         flags = as_arguments(*without((source, process, router), ROUTER_WIDE))
         planned.append(PlannedModel(name, commands, shlex.join([model, *flags]), generates[model]))
     return planned
@@ -60,9 +71,11 @@ def _open(model: str, groups: ServeGroups, has_company: bool) -> tuple[ServeGrou
     counts, source, process, engine, node, router = groups
     checkpoint = open_model(model, source, "tokenizer")
     checkpoint.resolve_max_model_len(process.max_model_len)
-    process = replace(as_child(process), served_model_name=process.served_model_name or [model])
+    host = process.host if node.nnodes > 1 else LOOPBACK  # for the ports that its ranks use
+    names = process.served_model_name or [model]
+    process = replace(as_child(process), host=host, served_model_name=names)
     if checkpoint.pooling and has_company:  # these two are meant for the models that generate
-        counts, node = replace(counts, prefill=0), replace(node, tensor_parallel_size=1)
+        counts, node = without((counts, node), {"prefill", *(f.name for f in fields(ShapeFlags))})
     settled = counts, pinned(source, checkpoint), process, engine, node, router
     return settled, not checkpoint.pooling
 

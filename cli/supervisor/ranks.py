@@ -1,29 +1,36 @@
-"""Loading a node's engine in each of its ranks. The node's own process is the first."""
+"""A node's ranks on one machine: starting them, and loading the engine in each."""
 
 import asyncio
 import os
 import signal
 import socket
 from dataclasses import asdict, dataclass, field, replace
+from importlib.metadata import version
 from typing import TYPE_CHECKING, NoReturn
 
 from ...checkpoint.adapter import open_adapters
 from ...checkpoint.checkpoint import Checkpoint
-from ...checkpoint.opening import pinned
 from ...common.errors import StartupError
-from ...common.sockets import listen
+from ...common.sockets import LOOPBACK, listen
 from ...engine.settings import EngineSettings
-from ...node.followers import Follower, link_over
+from ...kvtransfer.disk.folder import claim_folder
+from ...protocol.cluster import Role
 from ..flags import EngineFlags, ModelFlags, NodeFlags, ProcessFlags, RankFlags
 from ..groups import as_arguments
-from ..process import first_of
+from ..model_flags import only, without
 from .child import Child
 
 if TYPE_CHECKING:
     from ...engine.engine import Engine
     from ...engine.pooling import PoolingEngine
 
-_LAST_WORDS_S = 1.0
+# In these a node's machines may differ. Their fingerprints show whether they have the same model.
+_OF_ONE_MACHINE = {
+    *("node_rank", "master_addr", "master_port", "headless", "disk_cache_dir", "disk_cache_wait"),
+    *("device", "threads", "gpu_memory_utilization", "node_index", "node_count"),
+    *("revision", "tokenizer", "tokenizer_revision", "download_dir"),
+}
+_OF_THE_PROCESS = {"max_model_len", "lora_modules", "lora_dir"}  # that its engine follows
 
 
 @dataclass
@@ -33,52 +40,45 @@ class RankGroup:
     process: ProcessFlags
     engine: EngineFlags
     node: NodeFlags
-    followers: list[Follower] = field(default_factory=list)
-    watchers: list[asyncio.Task[NoReturn]] = field(default_factory=list)  # raise if one exits
+    _children: list[Child] = field(default_factory=list)
 
-    async def lead(self, checkpoint: Checkpoint, kv_port: int) -> "Engine":
-        """Start the other ranks. The result's runner takes them through each of its steps."""
-        if self.node.tensor_parallel_size == 1:
-            return await asyncio.to_thread(self.load, checkpoint, RankFlags())
-        rendezvous = listen("127.0.0.1", 0)
-        first = RankFlags(rendezvous_port=rendezvous.getsockname()[1])
-        for rank in range(1, self.node.tensor_parallel_size):
-            kv_listener = listen(self.process.host, kv_port and kv_port + rank)
-            await self._start(replace(first, rank=rank), checkpoint, kv_listener)
-        loading = asyncio.create_task(asyncio.to_thread(self.load, checkpoint, first, rendezvous))
-        try:
-            await first_of(loading, *self.watchers)
-        except RuntimeError:  # a collective has failed, and the rank that left may know why
-            await first_of(*self.watchers, asyncio.create_task(asyncio.sleep(_LAST_WORDS_S)))
-            raise
-        await first_of(asyncio.gather(*(each.ready for each in self.followers)), *self.watchers)
-        loading.result().runner.followers += [each.run for each in self.followers]
-        return loading.result()
+    def common_flags(self, role: Role) -> list[str]:
+        groups = without((self.source, self.engine, self.node), _OF_ONE_MACHINE)
+        flags = as_arguments(*groups, *only((self.process,), _OF_THE_PROCESS))
+        return [f"release {version('batonkv')}", f"role {role}", *flags]
+
+    async def claim_disk(self) -> None:
+        """Its flags then name the folder itself. The machines may share a volume."""
+        if directory := (node := self.node).disk_cache_dir:
+            directory /= f"machine-{node.node_rank}" if node.node_rank else ""
+            ranks, wait_s = node.parallelism.local_ranks, node.disk_cache_wait
+            own = await asyncio.to_thread(claim_folder, directory, ranks, wait_s)
+            self.node = replace(node, disk_cache_dir=own)
 
     def open(self) -> Checkpoint:
         from ...engine.opening import open_for_engine  # torch takes seconds; probes must not wait
 
-        ranks = self.node.tensor_parallel_size
-        return open_for_engine(self.model, self.source, self._settings(), ranks)
-
-    def _settings(self) -> EngineSettings:
-        length, on_demand = self.process.max_model_len, self.process.lora_dir is not None
-        return EngineSettings(**asdict(self.engine), max_model_len=length, enable_lora=on_demand)
+        return open_for_engine(self.model, self.source, self._settings(), self.node.parallelism)
 
     def load(
-        self, checkpoint: Checkpoint, place: RankFlags, rendezvous: socket.socket | None = None
+        self,
+        checkpoint: Checkpoint,
+        rank: int = 0,
+        meeting: tuple[str, int] | None = None,  # if there are other ranks
+        own_host: str = LOOPBACK,
+        rendezvous: socket.socket | None = None,  # the first one's, at `meeting`
     ) -> "Engine":
-        process, size, shard = self.process, self.node.tensor_parallel_size, None
+        process, shape, shard = self.process, self.node.parallelism, None
         names = process.served_model_name or [self.model]
         adapters = open_adapters(process.lora_modules or [], names, self.source.download_dir)
         from ...engine.engine import load_engine
 
         settings = self._settings()
-        if size > 1:
+        if meeting:
             from ...engine.execution.ranks import join_ranks, rank_settings
 
-            settings = rank_settings(settings, place.rank, size)
-            shard = join_ranks(settings, place.rank, size, place.rendezvous_port, rendezvous)
+            settings = rank_settings(settings, rank, shape)
+            shard = join_ranks(settings, rank, shape, meeting, rendezvous, own_host)
         return load_engine(checkpoint, settings, adapters, shard)
 
     def load_pooling(self, checkpoint: Checkpoint) -> "PoolingEngine":
@@ -88,24 +88,36 @@ class RankGroup:
             raise StartupError("a pooling model takes no adapters")
         return load_pooling_engine(checkpoint, self._settings())
 
-    async def _start(
-        self, place: RankFlags, checkpoint: Checkpoint, kv_listener: socket.socket
-    ) -> None:
+    def child(
+        self,
+        rank: int,
+        model: str,
+        source: ModelFlags,
+        kv_port: int,
+        link: socket.socket | None = None,  # to the leader, which it otherwise calls
+    ) -> Child:
         """It dies with this process, as the launcher's children do."""
-        ours, theirs = socket.socketpair()
+        own_port = kv_port and kv_port + rank % self.node.parallelism.local_ranks
         shared = replace(self.process, listen_fd=None, lifeline_fd=None, redis_url=None)
-        place = replace(place, leader_fd=theirs.fileno())
-        flags = as_arguments(pinned(self.source, checkpoint), shared, self.engine, self.node, place)
-        arguments = ["rank", *flags, "--", str(checkpoint.folder)]
-        child = Child(f"rank {place.rank}", arguments, {**os.environ}, kv_listener, also=[theirs])
-        self.followers.append(Follower(place.rank, await link_over(ours)))
-        self.watchers.append(asyncio.create_task(_watch(child, self.followers[-1])))
+        place = RankFlags(rank, link.fileno() if link else 0)
+        flags = as_arguments(source, shared, self.engine, self.node, place)
+        arguments, listener = ["rank", *flags, "--", model], listen(self.process.host, own_port)
+        also = [link] if link else []
+        self._children.append(Child(f"rank {rank}", arguments, {**os.environ}, listener, also))
+        return self._children[-1]
+
+    def kill(self) -> None:
+        """One that is frozen would not see that this process has gone."""
+        for child in self._children:
+            child.signal(signal.SIGKILL)
+
+    def _settings(self) -> EngineSettings:
+        length, on_demand = self.process.max_model_len, self.process.lora_dir is not None
+        return EngineSettings(**asdict(self.engine), max_model_len=length, enable_lora=on_demand)
 
 
-async def _watch(child: Child, follower: Follower) -> NoReturn:
-    running = asyncio.create_task(child.run())
-    await first_of(running, asyncio.create_task(follower.listen()))
-    status, problem = await running
+async def run_rank(child: Child) -> NoReturn:
+    status, problem = await child.run()
     if problem:
         raise StartupError(f"{child.name}: {problem}")
     ending = signal.strsignal(-status) if status < 0 else f"status {status}"

@@ -23,7 +23,8 @@ class GroupBuffers:
         self._widths, self._has_state = [g.pages for g in paged], bool(settings.state_slots)
         rows, sequences = pages_a_block(settings.groups), settings.max_num_seqs
         longest, chunk = settings.blocks_for(settings.context_tokens), settings.chunk_blocks
-        table = sum(g.pages * min(longest, g.most_blocks(2 * chunk + 1)) for g in paged)
+        in_flight = (settings.stages + 1) * chunk + 1
+        table = sum(g.pages * min(longest, g.most_blocks(in_flight)) for g in paged)
         shapes = [(rows, settings.max_num_batched_tokens), (rows, sequences), (rows, sequences)]
         ends = np.cumsum([height * width for height, width in shapes]).tolist()
         self._table_start = ends[-1]
@@ -60,6 +61,12 @@ class GroupBuffers:
             filled = torch.from_numpy(self._host[: self._table_start + used])
             staged = pinned(filled, self._buffer.device)
             self._buffer[: len(staged)].copy_(staged, non_blocking=True)
+
+    def store_nothing(self) -> None:
+        """For the one row that was loaded. A state must go somewhere, so it has a slot apart."""
+        self.tables.slots[:, :1].fill_(-1)
+        if self._has_state:
+            self.tables.slots[-1, :1].fill_(self._settings.first_slot + self._settings.state_slots)
 
     def _load_states(self, places: list[Places], last_rows: list[int]) -> None:
         first, writes = self._settings.first_slot, [-1] * last_rows[-1]

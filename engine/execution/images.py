@@ -62,7 +62,8 @@ class Vision:
         positions = None
         if any(image.grid for chunk in step.chunks for image in chunk.images):
             positions = self._indices([each for c in step.chunks for each in _positions(c)]).T
-        features = self._on_every_rank(pieces, len(rows)) if rows else None
+        embeds = rows and not self._target.shard.stage
+        features = self._on_every_rank(pieces, len(rows)) if embeds else None
         everywhere = self._lineage.both_ways == "everywhere"
         return ImageRows(self._indices(rows), features, positions, both_ways, everywhere)
 
@@ -93,7 +94,7 @@ def load_vision(checkpoint: Checkpoint, target: Target, dummy: bool) -> Vision |
     if not (processor := open_processor(checkpoint)):
         return None
     tower, shard = None, target.shard
-    if shard.rank == 0:
+    if shard.in_node == 0:
         from ...models.tower import Tower  # transformers' models are slow to load
 
         try:
@@ -103,7 +104,7 @@ def load_vision(checkpoint: Checkpoint, target: Target, dummy: bool) -> Vision |
         except Exception as error:  # the class is other people's code
             log.debug("the tower did not load", exc_info=True)
             log.warning("only this model's text is served: its tower did not load: %s", error)
-    loaded = shard.smallest(int(tower is not None or shard.rank > 0))
+    loaded = shard.smallest(int(tower is not None or shard.in_node > 0))
     return Vision(processor.lineage, tower, target) if loaded else None
 
 

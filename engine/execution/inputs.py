@@ -10,7 +10,7 @@ from torch import Tensor
 from ...kernels.backend import Batch
 from ...kernels.device import pinned
 from ...scheduling.settings import SchedulerSettings
-from ...scheduling.step import Step
+from ...scheduling.step import Chunk, Step
 from .groups import GroupBuffers
 
 
@@ -57,6 +57,14 @@ class InputBuffers:
             max_context_len=max(context_lens),
             prefill_context_tokens=sum(chunk.end for chunk in step.chunks if len(chunk.tokens) > 1),
         )
+
+    def idle(self) -> Batch:
+        """One row that stores nothing, by which a replica still lends its experts to the others."""
+        batch = self.load(Step([Chunk(sequence=-1, start=0, tokens=[0], blocks=[0])]))
+        batch.slots.fill_(-1)
+        if self._groups:
+            self._groups.store_nothing()
+        return batch
 
     def _table(self, step: Step) -> bytes:
         """A stream gets a new list of blocks only now and then, so most rows are packed already."""

@@ -4,8 +4,16 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
-from ...scheduling.step import Step
-from .runner import Runner, StepResult
+from ...scheduling.step import Step, StepResult
+from .executor import Executor
+
+Plan = Callable[[], Step | None]
+Complete = Callable[[StepResult], None]
+
+
+def steps_in_flight(overlap: bool, stages: int) -> int:
+    """One for each stage, and one that the first can begin at once."""
+    return stages + overlap
 
 
 class StepLoop:
@@ -13,15 +21,16 @@ class StepLoop:
 
     def __init__(
         self,
-        runner: Runner,
-        plan: Callable[[], Step | None],
-        complete: Callable[[StepResult], None],
+        executor: Executor,
+        plan: Plan,
+        complete: Complete,
+        on_step_done: Callable[[], object] = lambda: None,  # may be called on another thread
         *,
         overlap: bool,
-        on_step_done: Callable[[], object] = lambda: None,  # called on the runner's thread
+        stages: int = 1,
     ) -> None:
-        self._runner, self._plan, self._complete = runner, plan, complete
-        self._depth = 2 if overlap else 1
+        self._executor, self._plan, self._complete = executor, plan, complete
+        self._depth = steps_in_flight(overlap, stages)
         self._on_step_done = on_step_done
         self._in_flight: deque[Future[StepResult]] = deque()
 
@@ -34,7 +43,7 @@ class StepLoop:
         while self._in_flight and self._in_flight[0].done():
             self._complete(self._in_flight.popleft().result())
         while len(self._in_flight) < self._depth and (step := self._plan()):
-            future = self._runner.launch(step)
+            future = self._executor.launch(step)
             future.add_done_callback(lambda _: self._on_step_done())
             self._in_flight.append(future)
 

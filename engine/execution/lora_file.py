@@ -14,7 +14,7 @@ from torch import Tensor
 from ...checkpoint.adapter import Adapter
 from ...common.errors import StartupError
 from ...layers.linear import ALL, Part, Projection
-from ...layers.weights import renamed
+from ...layers.weights import is_within, renamed
 from ...models.model import Model
 
 log = logging.getLogger(__name__)
@@ -50,9 +50,10 @@ def read_changes(adapter: Adapter, model: Model) -> Changes:
     terms = [term for each in model.projections for term in file.terms(each)]
     heads = (each for each in model.projections if each.parts[0].name == model.head_name)
     head = next(map(file.head, heads), None)
-    if unused := sorted(name for name, _ in file.untaken.values()):
+    left = (stored for n, (stored, _) in file.untaken.items() if not is_within(n, model.elsewhere))
+    if unused := sorted(left):
         raise StartupError(f"{adapter.weights} has a tensor that batonkv does not use: {unused[0]}")
-    if not (terms or head):
+    if not (terms or head or file.untaken):
         raise StartupError(f"{adapter.weights} changes none of the model's layers")
     file.check_sizes()
     return Changes(terms, head)
@@ -64,6 +65,7 @@ def check_fits(adapter: Adapter, model: Model, max_rank: int) -> None:
         raise StartupError(f"its rank is {rank}, but --max-lora-rank is {max_rank}")
     parts = [part for projection in model.projections for part in projection.parts]
     factors = max_rank * sum(part.inputs + part.outputs for part in parts)
+    factors *= model.shape.num_hidden_layers if model.elsewhere else 1  # a stage may have but one
     head = model.shape.vocab_size * model.shape.hidden_size
     # Twice, for tensors that are refused by name or left aside.
     if adapter.size > 2 * (factors + head) * torch.float32.itemsize + _HEADER_BYTES:

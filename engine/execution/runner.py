@@ -17,7 +17,7 @@ from ...kernels.backend import Batch
 from ...kernels.device import Mark, SideStream, bind_thread, upload
 from ...models.model import Model
 from ...scheduling.settings import SchedulerSettings
-from ...scheduling.step import PENDING, Result, SampleRequest, Step
+from ...scheduling.step import PENDING, Result, SampleRequest, Step, StepResult
 from ..proposers.kinds import proposer_for
 from ..proposers.verify import draws_after_drafts, one_token_a_chunk, up_to_first_wrong_draft
 from ..sampling.grammar import Grammars
@@ -28,13 +28,6 @@ from .groups import snapshot_copies
 from .images import Vision
 from .inputs import InputBuffers
 from .lora import Adapters, Runs
-
-
-@dataclass(frozen=True)
-class StepResult:
-    sampled: list[Result]
-    seconds: float
-    draft_seconds: float = 0.0  # before those
 
 
 @dataclass(frozen=True)
@@ -82,11 +75,8 @@ class Runner:
         if device.type != "cpu":
             self._reader = ThreadPoolExecutor(1, "results", bind_thread, (device,))
         self._read_stream = SideStream(device)
-        self.followers: list[Callable[[Step], None]] = []  # the other ranks run each step too
 
     def launch(self, step: Step) -> Future[StepResult]:
-        for follower in self.followers:
-            follower(step)
         return self._reader.submit(self._read, self._thread.submit(self._queue, step))
 
     @torch.inference_mode()
@@ -98,10 +88,19 @@ class Runner:
         if step.copies:
             self._backend.copy_blocks(self._pool, *self._indices(step.copies).unbind(1))
         self._copy_snapshots(step, "load")
-        batch = self._inputs.load(self._with_drafts_apart(step))
+        inputs, shard = self._inputs, self._model.shard
+        batch = inputs.load(self._with_drafts_apart(step)) if step.chunks else inputs.idle()
         self._fill_pending(step, batch)
+        shard.begin_step(step.rows)
+        if shard.stage:
+            shard.receive(self._model.incoming[: len(batch.token_ids)])
+            start = Mark(self._device)
         hidden = self._hidden(step, batch)
-        self._copy_snapshots(step, "save")
+        if self._copy_snapshots(step, "save"):
+            shard.sum(hidden.new_zeros(1))  # a step ends only once every rank has its part
+        if not shard.is_last:
+            shard.pass_on(hidden)
+            step = Step()  # nothing is scored or drawn here
         prompts = PromptScores(step, hidden, self._prompt_logits)
         self._last = self._sample(step, hidden)
         if self._proposer:
@@ -136,11 +135,15 @@ class Runner:
         fits = step.num_tokens <= settings.max_num_seqs
         return one_token_a_chunk(step) if split and fits else step
 
-    def _copy_snapshots(self, step: Step, which: Literal["load", "save"]) -> None:
-        if self._settings.state_slots:
-            lanes = self._pool.flatten(0, 1)
-            for copies in snapshot_copies(step, self._settings, self._pool.shape[1], which):
-                self._backend.copy_blocks(lanes, *self._indices(copies).unbind(1))
+    def _copy_snapshots(self, step: Step, which: Literal["load", "save"]) -> bool:
+        """Whether there were any."""
+        if not self._settings.state_slots:
+            return False
+        lanes = self._pool.flatten(0, 1)
+        snapshots = list(snapshot_copies(step, self._settings, self._pool.shape[1], which))
+        for copies in snapshots:
+            self._backend.copy_blocks(lanes, *self._indices(copies).unbind(1))
+        return bool(snapshots)
 
     def _fill_pending(self, step: Step, batch: Batch) -> None:
         """Feed in the last step's tokens, which the scheduler had not seen when it planned this."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ...checkpoint.cache_layout import cache_layout
 from ...checkpoint.checkpoint import Checkpoint
+from ...checkpoint.parallelism import Parallelism
 from ...checkpoint.speculation import Speculation, about_the_drafter
 from ...common.errors import StartupError
 from ...kernels.selfcheck import MismatchError, check_kernels
@@ -23,15 +24,17 @@ def checked_drafter(
     speculation: Speculation | None,
     checkpoint: Checkpoint,
     served: Blueprint,
-    ranks: int,
+    node: Parallelism,
     dummy: bool = False,
 ) -> DraftBlueprint | None:
     """Reads no weights. None if there are none to read."""
     if not speculation or speculation.method == "ngram":
         return None
     with about_the_drafter():
+        if node.pipeline > 1 or node.data > 1:
+            raise StartupError("with stages or replicas, only n-grams can draft")
         blueprint = draft_blueprint(speculation, checkpoint, served, dummy)
-        blueprint.check_ranks(ranks)
+        blueprint.check_ranks(node.tensor)
         if cache_layout(blueprint.shape, 1, 1, whole_windows=True).groups:
             raise StartupError("a model whose layers differ in their heads cannot draft")
     return blueprint

@@ -47,8 +47,7 @@ class PackedMatrix(NamedTuple):
 
 
 class CpuBackend(Backend[PackedMatrix]):
-    """Activations are float32, whatever the dtype of weights and KV."""
-
+    activations = torch.float32
     kv_layout = "k[dim,token] v[token,dim], rows interleaved in pairs if bfloat16"
 
     def __init__(self, instruction_set: str, library_path: str, threads: int) -> None:
@@ -169,8 +168,10 @@ class CpuBackend(Backend[PackedMatrix]):
         return each[0]._replace(panels=table)
 
     def mix_experts(self, x: Tensor, scores: Tensor, experts: Experts[PackedMatrix]) -> Tensor:
-        rows, count, width = x.shape[0], len(experts.down.panels), experts.down.outputs
-        routing = experts.routing
+        (rows, count), width = scores.shape, experts.down.outputs
+        routing, held = experts.routing, experts.held or range(count)
+        if len(held) != len(experts.down.panels) or held.stop > count:
+            raise ValueError(f"{count} scores do not fit {len(experts.down.panels)} experts")
         return self._call(
             "mix_experts",
             rows,
@@ -179,9 +180,11 @@ class CpuBackend(Backend[PackedMatrix]):
             _dense(scores, torch.float32, rows, count),
             experts.gate_up.panels,
             experts.down.panels,
-            _optional(experts.biases[0], count, experts.gate_up.outputs),
-            _optional(experts.biases[1], count, width),
+            _optional(experts.biases[0], len(held), experts.gate_up.outputs),
+            _optional(experts.biases[1], len(held), width),
             count,
+            held.start,
+            len(held),
             experts.per_token,
             int(experts.renormalize),
             _ACTIVATIONS[experts.activation],

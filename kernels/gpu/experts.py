@@ -44,7 +44,10 @@ def mix_experts(x: Tensor, scores: Tensor, experts: Experts[PlainMatrix], groupe
         num_warps=1,
     )
     routes = Routes(counts, members)
-    if grouped:
+    if (held := experts.held) and len(held) < count:
+        own = slice(held.start, held.stop)
+        routes = Routes(counts[own], members[own], are_all=False)
+    elif grouped:
         return mix_grouped(x, experts, routes, shares, partial(_activated, experts))
     gates = through_experts(x, experts.gate_up, experts.biases[0], routes, per_token, None)
     gated = _activated(experts, gates)

@@ -20,6 +20,7 @@ class Routes(NamedTuple):
 
     counts: Tensor  # [expert]
     members: Tensor  # [expert, token]
+    are_all: bool = True  # else some pairs are another rank's, and count as zero here
 
 
 def linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
@@ -50,7 +51,7 @@ def through_experts(
         _arguments(x, weight, 16 if pairs <= 32 * count else 128),
     )
     tiles = min(pairs, count) + pairs // arguments["ROWS"]  # each may leave one part empty
-    out = x.new_empty((pairs, outputs))
+    out = (x.new_empty if routes.are_all or shares is None else x.new_zeros)((pairs, outputs))
     _product[(tiles, triton.cdiv(outputs, arguments["COLUMNS"]))](
         out,
         x,

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from ...protocol.hashing import BlockHash
 from ...protocol.ranks import Label
@@ -19,15 +19,20 @@ _REST_S = 1.0  # after a failed write
 _QUIET_S = 60.0  # between two warnings
 
 
-def saved_blocks(layout: Layout, heads: int) -> list[tuple[int, BlockHash, int]]:
-    """For `Tier.restore`: those that every rank has whole, from one and the same save."""
-    ranks = [replace(layout, rank=rank).records() for rank in range(layout.ranks)]
-    found = []
-    for block in sorted({unit // heads for unit in ranks[0]}):  # the tier may be huge, and empty
-        records = [rank.get(block * heads + head) for rank in ranks for head in range(heads)]
-        labels = {record[0] if record else None for record in records}
+def whole_blocks(layout: Layout, heads: int) -> dict[int, Label]:
+    """Those of which one rank has all its heads, from one and the same save."""
+    records, found = layout.records(), {}
+    for block in sorted({unit // heads for unit in records}):  # the tier may be huge, and empty
+        units = (records.get(block * heads + head) for head in range(heads))
+        labels = {record[0] if record else None for record in units}
         if len(labels) == 1 and (label := labels.pop()):
-            found.append((block, label))
+            found[block] = label
+    return found
+
+
+def saved_blocks(ranks: Sequence[dict[int, Label]]) -> list[tuple[int, BlockHash, int]]:
+    """For `Tier.restore`: those on which every rank's `whole_blocks` agree."""
+    found = [each for each in ranks[0].items() if all(each in rank.items() for rank in ranks)]
     found.sort(key=lambda each: (-each[1].saved_at, each[1].depth))
     return [(block, label.name, label.depth) for block, label in found]
 

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 
 import torch
 from torch import Tensor
 
-from ...protocol.ranks import Label
+from ...protocol.ranks import Label, Spans
 from ..memory import KvMemory
 from .file import DiskFile
 
@@ -29,15 +29,21 @@ class DiskMemory(KvMemory):
         self._writer = ThreadPoolExecutor(1, "disk-write")
         self._overdue: Future[memoryview] | None = None
 
-    async def outgoing(self, blocks: list[int]) -> AsyncGenerator[memoryview]:
+    async def outgoing(self, blocks: list[int], spans: Spans = None) -> AsyncGenerator[memoryview]:
+        size, left = self.block_bytes, iter(spans or ())
         for on_disk, group in groupby(blocks, self._is_on_disk):
-            if on_disk:
-                for batch in self._batches(list(group)):
-                    yield await self._read(batch)
-            else:
-                async with aclosing(super().outgoing(list(group))) as pieces:
+            if not on_disk:
+                own = list(islice(left, len(units := list(group))))
+                async with aclosing(super().outgoing(units, own)) as pieces:
                     async for piece in pieces:
                         yield piece
+                continue
+            for batch in self._batches(list(group)):
+                data = await self._read(batch)
+                if not spans:
+                    yield data
+                for place, (start, stop) in enumerate(islice(left, len(batch))):
+                    yield data[place * size + start : place * size + stop]
 
     async def copy(self, sources: list[int], targets: list[int]) -> None:
         if targets and self._is_on_disk(targets[0]):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...checkpoint.checkpoint import Checkpoint
+from ...checkpoint.parallelism import Parallelism
 from ...checkpoint.pooling import Activation, Mode
 from ...checkpoint.schemes import Scheme
 from ...common.errors import StartupError
@@ -48,11 +49,10 @@ class PoolingBlueprint:
     check_kernels: Callable[[Backend[Any], torch.dtype], None] = lambda backend, dtype: None
     why_not_tuned: str = ""
 
-    def check_ranks(self, size: int) -> None:
-        if size > 1:
-            raise StartupError(
-                f"--tensor-parallel-size {size}: a pooling model runs on one device; add nodes"
-            )
+    def check_ranks(self, node: Parallelism) -> None:
+        if node.ranks > 1 or node.experts:
+            flag = node.flag_beyond_tensor() or f"--tensor-parallel-size {node.tensor}"
+            raise StartupError(f"{flag}: a pooling model runs on one device; add nodes")
 
 
 class TrunkWeights:
@@ -81,6 +81,9 @@ class TrunkWeights:
         return self._stored.matrices(self._stored_name(name), shape, dtype, transposed)
 
     def skip(self, pattern: str) -> None:
+        pass
+
+    def leave(self, module: str) -> None:
         pass
 
     def scheme(self, name: str) -> Scheme | None:

@@ -14,9 +14,11 @@ from batonkv.bench import (
     neighbours,
     one_stream,
     paper,
+    pipeline,
     placement,
     router,
     scheduling,
+    step_messages,
     transfer,
 )
 from batonkv.protocol.generation import Request, Sampling
@@ -65,6 +67,8 @@ def test_the_timed_benchmarks_run(tiny_model, capsys):
     assert [len(step) for step in scheduling.time_steps(4, context=40, steps=20)] == [3] * 20
     scheduling.main(context=2, steps=3)
     assert "2,560" in capsys.readouterr().out
+    step_messages.main(sequences=4, context=100, steps=3)
+    assert "Changes" in capsys.readouterr().out
     transfer.main(block_kib=[64], mib=1, repeats=1)
     assert "64 KiB, scattered" in capsys.readouterr().out
     router.main(str(tiny_model), streams=20, tokens=5, step_ms=5, repeats=2)
@@ -83,6 +87,12 @@ def test_the_hand_off_benchmark_runs(tiny_model, capsys):
 def test_the_benchmark_of_one_stream_runs(capsys, model_type):
     one_stream.main(model_type, prompt_tokens=4, output_tokens=2, rounds=1)
     assert "transformers, float32" in capsys.readouterr().out
+
+
+@pytest.mark.real
+def test_the_pipeline_benchmark_runs(tiny_model, capsys):
+    pipeline.main(str(tiny_model), scale=0.1, rounds=1)
+    assert "2 stages" in capsys.readouterr().out
 
 
 @pytest.mark.real

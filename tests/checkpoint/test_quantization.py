@@ -7,6 +7,7 @@ import pytest
 
 from batonkv.checkpoint.checkpoint import Checkpoint
 from batonkv.checkpoint.opening import ModelSettings
+from batonkv.checkpoint.parallelism import Parallelism
 from batonkv.common.errors import StartupError
 from batonkv.engine.opening import open_for_engine
 from batonkv.engine.settings import EngineSettings
@@ -33,7 +34,7 @@ def without_weights(model, folder, config):
 
 def opened(folder, ranks=1, **settings):
     wanted = EngineSettings(load_format="dummy", **settings)
-    return open_for_engine(str(folder), ModelSettings(), wanted, ranks)
+    return open_for_engine(str(folder), ModelSettings(), wanted, Parallelism(ranks))
 
 
 @pytest.mark.parametrize(

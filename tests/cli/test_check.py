@@ -45,8 +45,20 @@ def test_a_tuned_model_is_described(check, tiny_model, tmp_path):
 def test_a_drafter_is_described_or_refused(check, tiny_model, tmp_path):
     _, rows = check(model := edited_copy(tiny_model, tmp_path), f"-sc.model={tiny_model}")
     assert rows["Drafter"] == "a small model, LlamaForCausalLM; 256 KV bytes a token"
+    assert "only n-grams" in check(model, f"-sc.model={tiny_model}", "-pp=2")[1]["Because"]
     status, rows = check(model, "-sc.method=mtp")
     assert status == 1 and "no multi-token head for LlamaForCausalLM" in rows["Because"]
+
+
+def test_a_shape_is_checked_and_its_stages_are_shown(check, tiny_model, tmp_path):
+    model = edited_copy(tiny_model, tmp_path)
+    assert check(model, "--pipeline-parallel-size=2")[1]["Stages"] == "1, 1 layers"
+    for flag, cause in (
+        ("--enable-expert-parallel", "no experts"),
+        ("--pipeline-layers=a", "commas"),
+    ):
+        status, rows = check(model, flag)
+        assert status == 1 and cause in rows["Because"]
 
 
 def test_a_vision_model_says_whether_it_takes_images(check, tmp_path):

@@ -79,6 +79,11 @@ def test_what_is_done_anyway_changes_nothing(flags):
             {"runner": "pooling", "pooler_config": {"normalize": False}},
         ),
         ("-dp 4 -tp 2", {"decode": 4, "tensor_parallel_size": 2}),
+        ("-dp 4 -ep", {"data_parallel_size": 4, "enable_expert_parallel": True}),
+        (
+            "-pp 2 --nnodes 2 --node-rank 1 --headless",
+            {"pipeline_parallel_size": 2, "nnodes": 2, "node_rank": 1, "headless": True},
+        ),
         ("--no-async-scheduling -O0", {"overlap": False, "enforce_eager": True}),
         ("-cc.cudagraph_mode=NONE", {"enforce_eager": True}),
         ("--attention-backend FLASH_ATTN", {"kernels": "flash-attn"}),
@@ -144,9 +149,9 @@ def test_fp8_kv_has_both_of_its_names(spelling):
 
 
 def test_every_flag_that_cannot_be_honoured_is_in_one_message_with_advice():
-    message = refusal("serve m --cpu-offload-gb 8 --enable-lora -pp 2 --port 1 -ep")
+    message = refusal("serve m --cpu-offload-gb 8 --enable-lora -dcp 2 --port 1 --enable-eplb")
     assert message.startswith("3 flags")
-    for flag in ("--cpu-offload-gb 8", "--pipeline-parallel-size 2", "--enable-expert-parallel"):
+    for flag in ("--cpu-offload-gb 8", "--decode-context-parallel-size 2", "--enable-eplb"):
         assert f"{flag}: {TABLE[flag[2:].split()[0]].advice}." in message
 
 

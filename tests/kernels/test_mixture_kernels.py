@@ -43,6 +43,19 @@ def test_mixtures(backend, kind):
     compare(kind, mixed(backend, kind), mixed(RIGHT, kind), 1e-5)
 
 
+def test_those_who_hold_some_experts_each_give_their_term_of_the_sum(backend):
+    def term(ops, held):
+        own, shapes = slice(held.start, held.stop), [(2 * INNER, WIDTH), (WIDTH, INNER)]
+        matrices = [ops.pack_experts(values(RIGHT, COUNT, *shape)[own] / 4) for shape in shapes]
+        biases = tuple(values(ops, COUNT, outputs)[own] for outputs, _ in shapes)
+        experts = Experts(*matrices, 3, True, "silu", biases=biases, held=held)
+        return ops.mix_experts(values(ops, 5, WIDTH), values(ops, 5, COUNT), experts)
+
+    for ops in backend, RIGHT:
+        terms = sum(term(ops, held) for held in (range(1), range(1, 8), range(8, COUNT)))
+        compare("their sum", terms, term(RIGHT, range(COUNT)), 1e-5)
+
+
 def test_elementwise_kernels(backend):
     def results(ops):
         x, y = values(ops, 2, 3, WIDTH)

@@ -11,7 +11,7 @@ import torch
 from batonkv.common.errors import StartupError
 from batonkv.kvtransfer.disk.file import DiskFile, Layout
 from batonkv.kvtransfer.disk.folder import claim_folder, paths_of
-from batonkv.kvtransfer.disk.keeper import saved_blocks
+from batonkv.kvtransfer.disk.keeper import saved_blocks, whole_blocks
 from batonkv.kvtransfer.disk.memory import DiskMemory
 from batonkv.protocol.ranks import Label
 from support.fleet import eventually
@@ -32,24 +32,28 @@ def put(layout, units, label):
     return file
 
 
+def found(*ranks):
+    return saved_blocks([whole_blocks(layout, heads=2) for layout in ranks])
+
+
 def test_blocks_come_back_newest_first_and_only_for_their_own_model(layout):
     put(layout, [0, 1], Label(A, 0, saved_at=1))
     put(layout, [2, 3], Label(B, 5, saved_at=2))
-    assert saved_blocks(layout, heads=2) == [(1, B, 5), (0, A, 0)]
+    assert found(layout) == [(1, B, 5), (0, A, 0)]
     assert DiskFile(layout).read([2, 0]) == B[:8] + A[:8]
-    assert saved_blocks(replace(layout, fingerprint="other"), heads=2) == []
+    assert found(replace(layout, fingerprint="other")) == []
     DiskFile(replace(layout, units=2))
     assert [path.stat().st_size for path in paths_of(layout.folder, 0)] == [128, 16]
-    assert saved_blocks(layout, heads=2) == [(0, A, 0)]
+    assert found(layout) == [(0, A, 0)]
 
 
 def test_a_block_that_one_rank_had_replaced_before_a_crash_is_left_out(layout):
     first, second = (replace(layout, rank=rank, ranks=2) for rank in range(2))
     for each in first, second:
         put(each, [0, 1], Label(A, 0, 1))
-    assert saved_blocks(first, heads=2) == [(0, A, 0)]
+    assert found(first, second) == [(0, A, 0)]
     put(second, [0, 1], Label(B, 0, 2))
-    assert saved_blocks(first, heads=2) == []
+    assert found(first, second) == []
 
 
 def test_no_flipped_bit_or_cut_in_either_file_gives_a_block(layout):

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from batonkv.checkpoint.adapter import Adapter
 from batonkv.checkpoint.checkpoint import Checkpoint
+from batonkv.checkpoint.parallelism import Parallelism
 from batonkv.common.errors import StartupError
 from batonkv.engine.execution import ranks as collectives
 from batonkv.kernels.choice import choose_backend
@@ -109,7 +110,7 @@ def test_two_ranks_match(model, monkeypatch):
             theirs = reference_logprobs(model, PROMPT[:1], [*PROMPT[1:], 0])
             torch.testing.assert_close(ours, theirs, rtol=0, atol=3e-4)
     with pytest.raises(StartupError, match="cannot split the 2 key heads"):
-        blueprint.check_ranks(4)
+        blueprint.check_ranks(Parallelism(4))
 
 
 def test_the_config_counts_the_matrices_that_transformers_has(model):

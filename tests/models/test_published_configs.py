@@ -5,6 +5,7 @@ import json
 import pytest
 
 from batonkv.checkpoint.checkpoint import Checkpoint
+from batonkv.checkpoint.parallelism import Parallelism
 from batonkv.checkpoint.reading import ConfigOptions
 from batonkv.cli.plan import model_sizes
 from batonkv.models.registry import blueprint_of, tuned_config
@@ -46,7 +47,7 @@ def weight_bytes(checkpoint, rounding=None):
 def test_it_is_tuned_and_has_its_advertised_size(opened, name, billions):
     checkpoint = opened(getattr(published, name))
     blueprint = blueprint_of(checkpoint)
-    blueprint.check_ranks(4)
+    blueprint.check_ranks(Parallelism(4))
     assert blueprint.tier == "tuned"
     assert model_sizes(checkpoint).parameters == pytest.approx(billions * 1e9, rel=0.01)
 

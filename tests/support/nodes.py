@@ -16,7 +16,7 @@ from batonkv.layers.sharding import Shard
 from batonkv.models.registry import blueprint_of
 from batonkv.node.node import Node
 from batonkv.node.settings import NodeSettings
-from batonkv.node.storage import open_storage
+from batonkv.node.storage import open_storages
 from batonkv.protocol.connection import Connection
 from batonkv.protocol.generation import Request, Sampling
 from batonkv.protocol.messages import Address, Cancel, Generate, Prefill, Source, ToRouter, Watch
@@ -86,7 +86,7 @@ class LinkedNode:
 async def _linked_node(engine):
     settings = NodeSettings("both", "model", "", "tcp", 0, 16, step_timeout_s=120, grace_s=0)
     peer_listener = listen("127.0.0.1", 0)
-    storage = open_storage(engine, settings, listen("127.0.0.1", 0))
+    (storage,) = open_storages(engine, settings, listen("127.0.0.1", 0), {})
     node = Node(engine, storage, settings, peer_listener)
     running = asyncio.create_task(node.run())
     address = Address(*peer_listener.getsockname(), settings.boot_id)

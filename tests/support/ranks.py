@@ -31,17 +31,17 @@ class Threads:
     def __init__(self, size):
         self._barrier, self._offered = Barrier(size, timeout=60), {}
 
-    def all_gather(self, parts, own):
+    def all_gather(self, parts, own, group=None):
         self._offered[current_thread().rank] = own.clone()
         self._barrier.wait()
         parts[:] = [tensor for _, tensor in sorted(self._offered.items())]
         self._barrier.wait()
 
-    def all_reduce(self, tensor):
+    def all_reduce(self, tensor, group=None):
         self.all_gather(parts := [], tensor)
         tensor.copy_(sum(parts))
 
-    def broadcast(self, tensor, source):
+    def broadcast(self, tensor, source, group=None):
         self.all_gather(parts := [], tensor)
         tensor.copy_(parts[source])
 

@@ -103,8 +103,8 @@ void mix_experts(Team& team, const ExpertsArgs& args, Extent extent) {
   static thread_local Scratch scratch;
   std::fill_n(args.out, extent.rows * width, 0.f);
   const auto members = route(args, extent.rows);
-  for (Index expert = 0; expert < args.count; expert++) {
-    const std::vector<Member>& group = members[expert];
+  for (Index expert = 0; expert < args.held; expert++) {
+    const std::vector<Member>& group = members[args.first_held + expert];
     const Extent part{static_cast<Index>(group.size()), 0};
     if (!part.rows) continue;
     float* x = scratch.get<float>(part.rows * (width + 3 * inner));

@@ -16,9 +16,9 @@ struct Routing {
 struct ExpertsArgs {
   float* out;
   const float *x, *scores;
-  const Matrix *gate_up, *down;           // one for each expert
-  const float *gate_up_bias, *down_bias;  // a row for each expert, or null
-  Index count, per_token, renormalize;
+  const Matrix *gate_up, *down;           // one for each expert that is held
+  const float *gate_up_bias, *down_bias;  // a row for each of those, or null
+  Index count, first_held, held, per_token, renormalize;
   Activation activation;    // none for experts without a gate, which square what is positive
   double limit, steepness;  // `Clamp` in mixture.py, or zeros
   Routing routing;

@@ -5,9 +5,9 @@ import contextvars
 from concurrent.futures import Future
 from types import SimpleNamespace
 
-from batonkv.engine.execution.runner import StepResult
 from batonkv.kvtransfer.transport import Transport
 from batonkv.protocol.transfer import Destination
+from batonkv.scheduling.step import StepResult
 from support.faults.world import current
 from support.tags import TagModel
 
