@@ -105,7 +105,7 @@ clusterSecret:
 
 gpu:
   enabled: true
-  # Each node requests as many as its tensorParallelSize.
+  # Each pod requests one for each of its ranks.
   resource: nvidia.com/gpu
 
 # LoRA adapters (docs/adapters.md).
@@ -180,7 +180,17 @@ router:
 # Prefill and decode nodes. Any key here can be set again under `prefill` or `decode`: there, a map
 # is merged into this one, and anything else replaces it.
 nodes:
+  # A node's ranks are the product of these three. `batonkv plan` proposes them.
   tensorParallelSize: 1
+  pipelineParallelSize: 1
+  dataParallelSize: 1
+  # Each rank holds whole experts. dataParallelSize needs it.
+  expertParallel: false
+  # The pods that share a node's ranks. With more than one, the role is a LeaderWorkerSet, whose
+  # controller you must install. `replicas` still counts nodes, and `resources` are each pod's.
+  machines: 1
+  # For that object, as for Kueue's queue or an exclusive topology.
+  leaderWorkerSet: { labels: {}, annotations: {} }
   gpuMemoryUtilization: 0.9
   # Host memory that keeps evicted KV. Leave room for it in `resources`.
   hostCacheGiB: 0
@@ -218,7 +228,7 @@ nodes:
 prefill:
   # With 0, decode nodes compute their own prompts.
   replicas: 1
-  # Needs KEDA and monitoring.prometheusUrl. The target is queued prompt tokens for each pod.
+  # Needs KEDA and monitoring.prometheusUrl. The target is queued prompt tokens for each node.
   autoscaling: { enabled: false, minReplicas: 1, maxReplicas: 4, target: 16384 }
 
 decode:

@@ -9,7 +9,7 @@ import pytest
 from batonkv.cli.flags import ModelFlags, ProcessFlags, RouterFlags
 from batonkv.cli.model_flags import for_each_model, with_flags
 from support.k8s.control_plane import CHART, helm, render
-from support.k8s.manifests import flags_of, pod_of
+from support.k8s.manifests import flags_of, matches, pod_of
 
 AWKWARD = """{{ 'it\\'s' }} "$(HOME)\""""
 TOP = {
@@ -44,17 +44,11 @@ def id_of(objects, start):
 
 
 def selected(objects, selector):
-    def matches(labels):
-        return selector["matchLabels"].items() <= labels.items() and all(
-            labels.get(rule["key"]) in rule["values"]
-            for rule in selector.get("matchExpressions", [])
-        )
-
     deployments = of_kind(objects, "Deployment").items()
     return {
         name
         for name, each in deployments
-        if matches(each["spec"]["template"]["metadata"]["labels"])
+        if matches(selector, each["spec"]["template"]["metadata"]["labels"])
     }
 
 

@@ -1,6 +1,5 @@
 """One release that really runs: its pods are processes, and its model comes from a hub."""
 
-import json
 import math
 import pwd
 import re
@@ -18,7 +17,7 @@ from support.k8s.control_plane import CHART, PATIENCE_S, render
 from support.k8s.hub import MODEL, TOKEN, Hub
 from support.k8s.kubelet import TOLERATION, Kubelet
 from support.k8s.prometheus import prometheus
-from support.k8s.release import API_KEY, Release
+from support.k8s.release import API_KEY, Release, panel_queries
 from support.models import assert_greedy, ids, save_tiny_model
 from support.redis import RedisServer
 
@@ -104,10 +103,7 @@ def installed(plane, hub, tmp_path_factory):
 def release(installed):
     installed.wait_settled()
     yield installed
-    for pod in installed.kubelet.pods.values():  # shown only if the test has failed
-        print(
-            pod.name, *[s for s in pod.log().splitlines() if " request " not in s][-20:], sep="\n"
-        )
+    installed.print_logs()
 
 
 def current_weights(release, weights):
@@ -197,19 +193,6 @@ def test_no_request_fails_while_pods_are_added_and_deleted(release, weights, hub
     # The new pods started from the cache alone.
     assert len(hub.requests) == hub_requests
     assert set(Counter(hub.weight_downloads()).values()) == {1}
-
-
-def panel_queries(release):
-    """By title, with Grafana's variables filled in, but for the window."""
-    queries = {}
-    for path in CHART.glob("dashboards/*.json"):
-        text = path.read_text().replace("$namespace", release.api.namespace)
-        dashboard = json.loads(text.replace("$release", "llm").replace("$model", ".+"))
-        for panel in dashboard["panels"]:
-            queries[panel["title"]] = [target["expr"] for target in panel["targets"]]
-        for variable in dashboard["templating"]["list"][1:]:
-            queries[f"${variable['name']}"] = [variable["query"]]
-    return queries
 
 
 def test_dashboards_and_alerts_show_a_fleet_that_is_short_of_kv(release, tmp_path):

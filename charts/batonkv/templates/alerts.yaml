@@ -1,6 +1,12 @@
 {{- $alerts := .Values.monitoring.alerts }}
 {{- if $alerts.enabled }}
 {{- $series := include "batonkv.series" . }}
+{{- /* Data parallelism gives a node a series for each engine. These make one alert of them. */}}
+{{- $engines := include "batonkv.rolesWithSeveral" (list . "data") | fromJsonArray }}
+{{- $max := empty $engines | ternary "" "max without (engine) (" }}
+{{- $sum := empty $engines | ternary "" "sum without (engine) (" }}
+{{- $end := empty $engines | ternary "" ")" }}
+{{- $outcomes := empty $engines | ternary "outcome" "outcome, engine" }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
@@ -15,7 +21,7 @@ spec:
         - alert: BatonkvKvPressure
           # Averaged, because use dips whenever a request ends.
           expr: |
-            avg_over_time(vllm:kv_cache_usage_perc{ {{- $series }}}[2m]) > {{ $alerts.kvUsage }}
+            {{ $max }}avg_over_time(vllm:kv_cache_usage_perc{ {{- $series }}}[2m]){{ $end }} > {{ $alerts.kvUsage }}
           for: {{ $alerts.for }}
           labels: { severity: warning }
           annotations:
@@ -31,7 +37,7 @@ spec:
             runbook_url: {{ print $alerts.runbookUrl "#waiting-requests" | quote }}
         - alert: BatonkvPreemption
           expr: |
-            60 * rate(vllm:num_preemptions_total{ {{- $series }}}[5m]) > {{ $alerts.preemptionsPerMinute }}
+            60 * {{ $sum }}rate(vllm:num_preemptions_total{ {{- $series }}}[5m]){{ $end }} > {{ $alerts.preemptionsPerMinute }}
           for: {{ $alerts.for }}
           labels: { severity: warning }
           annotations:
@@ -39,8 +45,8 @@ spec:
             runbook_url: {{ print $alerts.runbookUrl "#preemption" | quote }}
         - alert: BatonkvTransfersFailing
           expr: |
-            sum without (outcome) (rate(batonkv_kv_fetches_total{ {{- $series }},outcome=~"timeout|broken|damaged"}[5m]))
-              / sum without (outcome) (rate(batonkv_kv_fetches_total{ {{- $series }}}[5m]))
+            sum without ({{ $outcomes }}) (rate(batonkv_kv_fetches_total{ {{- $series }},outcome=~"timeout|broken|damaged"}[5m]))
+              / sum without ({{ $outcomes }}) (rate(batonkv_kv_fetches_total{ {{- $series }}}[5m]))
               > {{ $alerts.failedFetchShare }}
           for: {{ $alerts.for }}
           labels: { severity: warning }
@@ -50,7 +56,7 @@ spec:
         - alert: BatonkvRedisFailing
           # The minimum, because a Redis that is nearly full takes some writes.
           expr: |
-            count by (namespace, release) (min_over_time(batonkv_redis_up{ {{- $series }}}[1m]) == 0)
+            count by (namespace, release) ({{ $max }}min_over_time(batonkv_redis_up{ {{- $series }}}[1m]) == 0{{ $end }})
           for: {{ $alerts.for }}
           labels: { severity: warning }
           annotations:
@@ -73,8 +79,8 @@ spec:
             runbook_url: {{ print $alerts.runbookUrl "#broken-tenants-file" | quote }}
         - alert: BatonkvFallbackKernels
           expr: |
-            batonkv_kernel_fallback{ {{- $series }}} == 1
-              or on (pod) batonkv_node_info{ {{- $series }},kernels="reference"}
+            {{ $max }}batonkv_kernel_fallback{ {{- $series }}} == 1
+              or on (pod) batonkv_node_info{ {{- $series }},kernels="reference"}{{ $end }}
           labels: { severity: warning }
           annotations:
             summary: {{ "{{ $labels.pod }} runs on fallback kernels, which are slow." | quote }}

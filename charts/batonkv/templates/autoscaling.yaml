@@ -16,7 +16,14 @@ apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata: {{- include "batonkv.metadata" (list $ $role) | nindent 2 }}
 spec:
+  {{- if include "batonkv.isGroup" (list $ $role) }}
+  scaleTargetRef:
+    apiVersion: leaderworkerset.x-k8s.io/v1
+    kind: LeaderWorkerSet
+    name: {{ include "batonkv.groupName" (list $ $role) }}
+  {{- else }}
   scaleTargetRef: { name: {{ include "batonkv.ownName" $ }}-{{ $role }} }
+  {{- end }}
   minReplicaCount: {{ int $scaling.minReplicas }}
   maxReplicaCount: {{ int $scaling.maxReplicas }}
   advanced:
@@ -36,6 +43,10 @@ spec:
         {{- $series = printf "%s,model_name=%q" $series (include "batonkv.servedName" $.Values) }}
         {{- end }}
         {{- $query := printf "sum(%s{%s})" $metric $series }}
+        {{- /* Data parallelism gives a node several pools, and a series for each. */}}
+        {{- if and (eq $role "decode") (gt (int (include "batonkv.shape" (list $ $role) | fromYaml).data) 1) }}
+        {{- $query = printf "sum(avg without (engine) (%s{%s}))" $metric $series }}
+        {{- end }}
         query: {{ if $several }}{{ quote $query }}{{ else }}{{ $query }}{{ end }}
         threshold: {{ quote $scaling.target }}
         # Or KEDA takes missing series for an idle fleet, and shrinks it.

@@ -4,7 +4,11 @@
 {{- if and $policy.clientsFrom .Values.monitoring.podMonitor.enabled (not $policy.metricsFrom) }}
 {{- fail "networkPolicy.clientsFrom shuts Prometheus out of the routers: name it in networkPolicy.metricsFrom" }}
 {{- end }}
-{{- $nodes := list . (list "prefill" "decode") }}
+{{- $components := list "prefill" "decode" }}
+{{- range include "batonkv.rolesWithSeveral" (list . "machines") | fromJsonArray }}
+{{- $components = append $components (print . "-worker") }}
+{{- end }}
+{{- $nodes := list . $components }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {{- include "batonkv.metadata" (list . "nodes") | nindent 2 }}

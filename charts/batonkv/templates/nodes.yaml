@@ -2,16 +2,8 @@
 {{- include "batonkv.models" (list $ $models) }}
 {{- range $ := $models.contexts }}
 {{- range $role := list "prefill" "decode" }}
+{{- if not (include "batonkv.isGroup" (list $ $role)) }}
 {{- $own := include "batonkv.roleValues" (list $ $role) | fromYaml }}
-{{- $pod := dict "root" $ "component" $role "own" $own }}
-{{- $devices := $.Values.rdma.resources | default dict | deepCopy }}
-{{- if $.Values.gpu.enabled }}
-{{- $_ := set $devices $.Values.gpu.resource (int $own.tensorParallelSize) }}
-{{- end }}
-{{- $security := deepCopy $.Values.securityContext }}
-{{- with $.Values.rdma.capabilities }}
-{{- $security = mergeOverwrite $security (dict "capabilities" (dict "add" .)) }}
-{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -27,6 +19,30 @@ spec:
   selector:
     matchLabels: {{- include "batonkv.selectorLabels" (list $ $role) | nindent 6 }}
   template:
+    {{- include "batonkv.nodePod" (dict "root" $ "role" $role) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- /* Takes `root`, `role` and `isWorker`. Indented for a Deployment. */}}
+{{- define "batonkv.nodePod" }}
+{{- $ := .root }}
+{{- $role := .role }}
+{{- $own := include "batonkv.roleValues" (list $ $role) | fromYaml }}
+{{- $shape := include "batonkv.shape" (list $ $role) | fromYaml }}
+{{- $pod := dict "root" $ "component" $role "own" $own }}
+{{- if .isWorker }}
+{{- /* A leader stands for its node: routers, Prometheus and spreading pass this component over. */}}
+{{- $pod = dict "root" $ "component" (print $role "-worker") "own" (omit $own "topologySpreadConstraints") }}
+{{- end }}
+{{- $devices := $.Values.rdma.resources | default dict | deepCopy }}
+{{- if $.Values.gpu.enabled }}
+{{- $_ := set $devices $.Values.gpu.resource (int $shape.ranksInPod) }}
+{{- end }}
+{{- $security := deepCopy $.Values.securityContext }}
+{{- with $.Values.rdma.capabilities }}
+{{- $security = mergeOverwrite $security (dict "capabilities" (dict "add" .)) }}
+{{- end }}
     metadata: {{- include "batonkv.podMetadata" $pod | nindent 6 }}
     spec:
       {{- with include "batonkv.nodeAccount" (list $ $role) }}
@@ -65,8 +81,8 @@ spec:
             {{- else }}
             - --device=cpu
             {{- end }}
-            {{- if gt (int $own.tensorParallelSize) 1 }}
-            - --tensor-parallel-size={{ int $own.tensorParallelSize }}
+            {{- with include "batonkv.shapeArgs" $shape | trim }}
+            {{- nindent 12 . }}
             {{- end }}
             {{- if ($.Values.adapters).directory }}
             - --max-loras={{ $.Values.adapters.maxLoaded | default 16 | int }}
@@ -100,8 +116,21 @@ spec:
             - { name: http, containerPort: 8000 }
             - { name: peer, containerPort: 8001 }
             - { name: kv, containerPort: 8002 }
-          {{- include "batonkv.probes" (list $ "http" "/ready") | trim | nindent 10 }}
+          {{- $probes := include "batonkv.probes" (list $ "http" "/ready") | trim }}
+          {{- if .isWorker }}
+          {{- /* One that outlived its leader by the preStop delay could join the next leader. */}}
+          {{- $probes = omit (fromYaml $probes) "lifecycle" | toYaml }}
+          {{- end }}
+          {{- nindent 10 $probes }}
           {{- $resources := mergeOverwrite ($own.resources | default dict) (dict "limits" $devices) }}
+          {{- if gt (int $shape.machines) 1 }}
+          {{- /* A custom resource takes `cpu: "1.5"`, but not `cpu: 1.5`. */}}
+          {{- range $amounts := list $resources.requests $resources.limits }}
+          {{- range $name, $amount := $amounts }}
+          {{- if kindIs "float64" $amount }}{{ $_ := set $amounts $name (toString $amount) }}{{ end }}
+          {{- end }}
+          {{- end }}
+          {{- end }}
           resources: {{- include "batonkv.resources" (list $ $resources $.Values.modelCache.downloadSize) | nindent 12 }}
           securityContext: {{- toYaml $security | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
@@ -119,5 +148,4 @@ spec:
         - {{ set (deepCopy .) "name" "batonkv-disk-cache" | toJson }}
         {{- end }}
         {{- include "batonkv.volumes" $pod | nindent 8 }}
-{{- end }}
 {{- end }}

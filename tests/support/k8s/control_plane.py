@@ -19,13 +19,18 @@ CHART = Path(__file__).resolve().parents[3] / "charts" / "batonkv"
 PATIENCE_S = 240
 _GROUPS = {
     "deployments": "apis/apps/v1",
+    "statefulsets": "apis/apps/v1",
+    "leaderworkersets": "apis/leaderworkerset.x-k8s.io/v1",
     "poddisruptionbudgets": "apis/policy/v1",
     "networkpolicies": "apis/networking.k8s.io/v1",
     "ingresses": "apis/networking.k8s.io/v1",
     "roles": "apis/rbac.authorization.k8s.io/v1",
     "rolebindings": "apis/rbac.authorization.k8s.io/v1",
 }
-_CONTROLLERS = "deployment,replicaset,serviceaccount,garbagecollector,persistentvolume-binder"
+_CONTROLLERS = (
+    "deployment,replicaset,statefulset,disruption,"
+    "serviceaccount,garbagecollector,persistentvolume-binder"
+)
 
 
 @contextmanager

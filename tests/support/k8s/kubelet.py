@@ -58,6 +58,10 @@ class Kubelet(ExitStack):
             if pod.labels["app.kubernetes.io/component"] in components and not pod.deleted_at
         ]
 
+    def address_of(self, name):
+        pods = [pod for pod in list(self.pods.values()) if not pod.deleted_at]
+        return next((pod.address for pod in pods if pod.name == name), None)
+
     def close(self):
         self.stopping.set()
         self._thread.join()

@@ -20,6 +20,8 @@ import httpx
 from support.fleet import Server
 from support.k8s.confinement import can_confine, confined
 from support.k8s.control_plane import Api
+from support.k8s.leader_worker_sets import variables_of
+from support.k8s.manifests import expanded
 from support.programs import program
 
 _PROXY_LAG_S = 0.5  # a Service hears late that a pod is going
@@ -32,7 +34,7 @@ class Pod(threading.Thread):
         self.name, self.labels = manifest["metadata"]["name"], manifest["metadata"]["labels"]
         self.api = Api(kubelet.plane.api.http, manifest["metadata"]["namespace"])
         self.folder = kubelet.folder / manifest["metadata"]["uid"]
-        (self.container,) = self.spec["containers"]
+        (self.container,), self._injected = self.spec["containers"], variables_of(manifest)
         self.ready, self.starts, self.failures = False, 0, Counter()
         self.process = self.deleted_at = self.error = None
         self.folder.mkdir()
@@ -130,12 +132,13 @@ class Pod(threading.Thread):
         self.api.http.delete(self.api.path(f"pods/{self.name}"), params={"gracePeriodSeconds": 0})
 
     def _report(self, phase, ready=False):
-        self.ready = ready
+        self.ready, restarts = ready, max(self.starts - 1, 0)
         status = {
             "phase": phase,
             "podIP": self.address,
             "podIPs": [{"ip": self.address}],
             "conditions": [{"type": "Ready", "status": str(ready)}],
+            "containerStatuses": [{"name": self.container["name"], "restartCount": restarts}],
         }
         self.api.patch(f"pods/{self.name}/status", status=status)
 
@@ -145,7 +148,12 @@ class Pod(threading.Thread):
         mounts = {
             m["mountPath"]: self._volume(m["name"]) for m in container.get("volumeMounts", [])
         }
-        env = {}
+        env = dict(self._injected)
+        if leader := env.get("LWS_LEADER_ADDRESS"):
+            while not (address := self.kubelet.address_of(leader)):
+                if not self._wait(0.25):
+                    return False
+            env["LWS_LEADER_ADDRESS"] = address
         for variable in container.get("env", []):
             if source := variable.get("valueFrom"):
                 while (value := self._secret(**source["secretKeyRef"])) is None:
@@ -198,7 +206,7 @@ class Pod(threading.Thread):
                 (folder / "new").replace(folder / item["path"])
 
     def _localise(self, text, env, mounts):
-        text = re.sub(r"\$\$|\$\((\w+)\)", lambda m: env.get(m[1], m[0]) if m[1] else "$", text)
+        text = expanded(text, env)
         text = re.sub(r"[\w-]+\.[\w-]+\.svc", lambda m: self.kubelet.services[m[0]], text)
         for mount, folder in mounts.items():
             text = text.replace(f"={mount}/", f"={folder}/")

@@ -55,6 +55,12 @@ class Release:
 
         return eventually(check, PATIENCE_S)
 
+    def print_logs(self):
+        """Shown only if the test has failed."""
+        for pod in list(self.kubelet.pods.values()):
+            lines = [line for line in pod.log().splitlines() if " request " not in line]
+            print(pod.name, *lines[-20:], sep="\n")
+
     def nodes_seen_by(self, router):
         nodes = self.http.get(f"{router.server.url}/cluster").json()["nodes"]
         return {node["url"] for node in nodes if not node["leaving"]}
@@ -106,3 +112,16 @@ class Release:
         counts = {status.get(key, 0) for key in ("replicas", "updatedReplicas", "readyReplicas")}
         current = status.get("observedGeneration") == deployment["metadata"]["generation"]
         return current and counts == {wanted} == {len(self.pods(component))}
+
+
+def panel_queries(release):
+    """By title, with Grafana's variables filled in, but for the window."""
+    queries = {}
+    for path in CHART.glob("dashboards/*.json"):
+        text = path.read_text().replace("$namespace", release.api.namespace)
+        dashboard = json.loads(text.replace("$release", "llm").replace("$model", ".+"))
+        for panel in dashboard["panels"]:
+            queries[panel["title"]] = [target["expr"] for target in panel["targets"]]
+        for variable in dashboard["templating"]["list"][1:]:
+            queries[f"${variable['name']}"] = [variable["query"]]
+    return queries
