@@ -1,12 +1,14 @@
 """Sizing a fleet from a model's config: decode nodes by memory, prefill nodes by arithmetic."""
 
 import math
-from collections import Counter
+import re
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from ..checkpoint.cache_layout import CacheLayout, cache_layout
 from ..checkpoint.config import DTYPE_BYTES, DType, KvDType, ModelConfig, ModelShape
 from ..checkpoint.layer_caches import Attended
+from ..checkpoint.parallelism import Parallelism
 from ..checkpoint.quantization import ROUNDED, Rounding
 from ..checkpoint.schemes import EMBEDDING, ROUTER, Quantization, Scheme
 from ..checkpoint.splitting import check_split
@@ -30,9 +32,8 @@ GPU_TFLOPS = {
 }
 PEAK_SHARE = 0.5  # what a prefill node is assumed to reach
 WORKING_BYTES = 4 * GIB  # on each GPU, for steps and CUDA itself. A node measures its own.
-_GPUS_IN_A_NODE = 1, 2, 4, 8
 _MAX_NUM_SEQS, _CHUNK_TOKENS = 256, 8192  # a GPU node's defaults
-_PROMPTS_HELD = 2  # by a prefill node: it ships one while it computes the next
+_LAYER = re.compile(r"\.layers\.(\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class ModelSizes:
     can_split: bool = True  # over ranks
     matrices: dict[str, int] = field(default_factory=dict)  # parameters, by module
     head: str = "lm_head"
-    quantised: dict[Scheme, int] = field(default_factory=dict)  # parameters
+    schemes: dict[str, Scheme] = field(default_factory=dict)  # by module that is quantised
 
     @classmethod
     def of(cls, config: ModelConfig) -> "ModelSizes":
@@ -54,8 +55,38 @@ class ModelSizes:
         return cls(config, config.matrix_parameters(), per_token, windows, True, config.matrices())
 
     def weight_bytes(self, dtype: DType) -> int:
-        bits = sum(count * scheme.held_bits for scheme, count in self.quantised.items())
-        return (self.parameters - sum(self.quantised.values())) * DTYPE_BYTES[dtype] + int(bits / 8)
+        named = sum(self._bytes_of(module, dtype) for module in self.matrices)
+        return int(named) + self._unnamed_bytes(dtype)
+
+    def held_bytes(self, dtype: DType, shape: Parallelism, layers: range) -> int:
+        """Of the weights, by one replica of the stage that has these layers."""
+        assert isinstance(self.shape, ModelConfig)
+        depth, routed = self.shape.num_hidden_layers, 1.0
+        if shape.experts and (experts := self.shape.experts):
+            on_a_rank = math.ceil(experts.count / (shape.tensor * shape.data))
+            routed = on_a_rank * shape.tensor / experts.count
+        own = [module for layer in layers for module in self._by_layer.get(layer, ())]
+        for module in self._by_layer[None]:
+            is_head = module == self.head or self.head not in self.matrices  # or tied to it
+            if (is_head and depth - 1 in layers) or (module != self.head and 0 in layers):
+                own.append(module)
+        named = sum(self._bytes_of(m, dtype) * (routed if ".experts." in m else 1) for m in own)
+        return int(named + self._unnamed_bytes(dtype) * len(layers) / depth)
+
+    @cached_property
+    def _by_layer(self) -> dict[int | None, list[str]]:
+        modules = dict[int | None, list[str]]()
+        for module in self.matrices:
+            layer = _LAYER.search(module)
+            modules.setdefault(int(layer[1]) if layer else None, []).append(module)
+        return modules
+
+    def _unnamed_bytes(self, dtype: DType) -> int:
+        return (self.parameters - sum(self.matrices.values())) * DTYPE_BYTES[dtype]
+
+    def _bytes_of(self, module: str, dtype: DType) -> float:
+        scheme = self.schemes.get(module)
+        return self.matrices[module] * (scheme.held_bits / 8 if scheme else DTYPE_BYTES[dtype])
 
     def quantised_as(self, stored: Quantization | None, rounding: Rounding | None) -> "ModelSizes":
         def scheme_of(module: str) -> Scheme | None:
@@ -67,15 +98,17 @@ class ModelSizes:
                 return None if rounding == "fp8" else ROUNDED["int8"]
             return None if ROUTER.match(module) else ROUNDED[rounding]
 
-        quantised = Counter[Scheme]()
-        for module, count in self.matrices.items():
-            if scheme := scheme_of(module):
-                quantised[scheme] += count
-        return replace(self, quantised=quantised)
+        schemes = {module: scheme for module in self.matrices if (scheme := scheme_of(module))}
+        return replace(self, schemes=schemes)
 
-    def check_ranks(self, size: int) -> None:
-        self.shape.check_ranks(size)
-        check_split(self.shape, list(self.quantised), size)
+    def check(self, shape: Parallelism) -> None:
+        shape.check(self.shape)
+        schemes = list(dict.fromkeys(self.schemes.values()))
+        check_split(self.shape, schemes, shape.tensor, shape.experts)
+        if shape.ranks > 1 and not self.can_split:
+            raise StartupError(
+                f"this model's class has no plan for splitting it over {shape.ranks} GPUs"
+            )
 
 
 @dataclass(frozen=True)
@@ -88,6 +121,7 @@ class Needs:
     context_tokens: int
     link_bytes_per_s: float
     keep_whole_windows: bool = False
+    gpus_in_a_machine: int = 8
 
     def layout(self, shape: ModelShape, ranks: int = 1) -> CacheLayout:
         value_bytes = DTYPE_BYTES[self.kv_dtype]
@@ -96,45 +130,16 @@ class Needs:
 
 @dataclass(frozen=True)
 class NodePlan:
-    gpus: int
+    shape: Parallelism
     pool_bytes: int
     pool_tokens: int
     requests: int  # of the whole context, with no prefix in common
     handoff_bytes: int
     handoff_s: float
 
-
-def plan_nodes(model: ModelSizes, needs: Needs, pinned: int | None = None) -> list[NodePlan]:
-    """One for each tensor-parallel size that holds a request, the smallest first."""
-    sizes = [pinned] if pinned else [gpus for gpus in _GPUS_IN_A_NODE if _splits(model, gpus)]
-    model.check_ranks(sizes[-1])
-    if sizes[-1] > 1 and not model.can_split:
-        raise StartupError(f"this model's class has no plan for splitting it over {pinned} GPUs")
-    plans = [plan for gpus in sizes if (plan := _plan_node(model, needs, gpus)).requests > 0]
-    if not plans:
-        advice = (
-            "more ranks, " * bool(pinned and model.can_split)
-            + "a larger --gpu or a shorter --context"
-        )
-        raise StartupError(
-            f"{model.weight_bytes(needs.dtype) / GIB:.1f} GiB of weights and one request of "
-            f"{needs.context_tokens} tokens do not fit in {sizes[-1]} GPUs of "
-            f"{needs.gpu_bytes / GIB:g} GiB; choose {advice}"
-        )
-    return plans
-
-
-def choose(plans: list[NodePlan], concurrency: int) -> tuple[NodePlan, int]:
-    """The decode nodes with the fewest GPUs. Of equals the largest, which leave the most for KV."""
-    fleets = [(plan, -(-concurrency // plan.requests)) for plan in plans]
-    return min(fleets, key=lambda fleet: (fleet[0].gpus * fleet[1], fleet[1]))
-
-
-def choose_prefill(plans: list[NodePlan], busy_gpus: float) -> tuple[NodePlan, int]:
-    """The fewest GPUs again. Of equals the smallest nodes, whose ranks exchange the least."""
-    roomy = [plan for plan in plans if plan.requests >= _PROMPTS_HELD] or plans[-1:]
-    fleets = [(plan, max(math.ceil(busy_gpus / plan.gpus), 1)) for plan in roomy]
-    return min(fleets, key=lambda fleet: fleet[0].gpus * fleet[1])
+    @property
+    def gpus(self) -> int:
+        return self.shape.ranks
 
 
 def prompt_flops(model: ModelSizes, tokens: int, cached: int) -> int:
@@ -150,23 +155,24 @@ def _attended(tokens: int, window: int | None) -> int:
     return widest * (widest + 1) // 2 + (tokens - widest) * widest
 
 
-def _splits(model: ModelSizes, gpus: int) -> bool:
-    try:
-        model.check_ranks(gpus)
-    except StartupError:
-        return False
-    return gpus == 1 or model.can_split
-
-
-def _plan_node(model: ModelSizes, needs: Needs, gpus: int) -> NodePlan:
-    usable = gpus * (int(needs.gpu_bytes * needs.gpu_memory_utilization) - WORKING_BYTES)
-    pool_bytes = usable - model.weight_bytes(needs.dtype)
-    layout = needs.layout(model.shape, gpus)
-    page_bytes, groups = layout.page_bytes(gpus) * gpus, layout.groups  # heads may repeat
+def plan_node(model: ModelSizes, needs: Needs, shape: Parallelism) -> NodePlan:
+    """A replica's pool has as many pages as its fullest stage has room for."""
+    tensor, layout = shape.tensor, needs.layout(model.shape, shape.tensor)
+    usable = tensor * (int(needs.gpu_bytes * needs.gpu_memory_utilization) - WORKING_BYTES)
+    if shape.pipeline == shape.data == 1:
+        stages = [(model.weight_bytes(needs.dtype), layout.page_bytes(tensor))]
+    else:
+        stages = [
+            (model.held_bytes(needs.dtype, shape, own), layout.of_stage(own).page_bytes(tensor))
+            for own in shape.stages(model.shape)
+        ]
+    # Every rank's part of a page counts, since heads may repeat.
+    pages = min((usable - weights) / (part * tensor) for weights, part in stages)
+    held_bytes, groups = sum(part * tensor for _, part in stages), layout.groups
     limits = SchedulerSettings(
         0, needs.block_size, needs.context_tokens, _MAX_NUM_SEQS, _CHUNK_TOKENS, groups=groups
     )
-    limits = within(limits, pool_bytes // page_bytes)
+    limits = within(limits, math.floor(pages))
     blocks = limits.blocks_for(needs.context_tokens)
     # One at a time takes more, while its prompt is computed.
     running, last = (
@@ -174,12 +180,14 @@ def _plan_node(model: ModelSizes, needs: Needs, gpus: int) -> NodePlan:
         pages_to_admit(groups, blocks, limits.chunk_blocks),
     )
     requests = 1 + (limits.num_pages - last) // running
-    handoff_bytes = (running + pages_a_snapshot(groups)) * page_bytes
+    if limits.state_slots:
+        requests = min(requests, limits.max_num_seqs)
+    handoff_bytes = (running + pages_a_snapshot(groups)) * layout.page_bytes(tensor) * tensor
     return NodePlan(
-        gpus=gpus,
-        pool_bytes=pool_bytes,
-        pool_tokens=limits.num_blocks * needs.block_size,
-        requests=min(requests, limits.max_num_seqs) if limits.state_slots else requests,
+        shape=shape,
+        pool_bytes=shape.data * round(pages * held_bytes),
+        pool_tokens=shape.data * limits.num_blocks * needs.block_size,
+        requests=shape.data * requests,
         handoff_bytes=handoff_bytes,
         handoff_s=handoff_bytes / needs.link_bytes_per_s,
     )

@@ -15,23 +15,48 @@ from ..bench.plan import (
     WORKING_BYTES,
     ModelSizes,
     Needs,
-    choose,
-    choose_prefill,
-    plan_nodes,
+    NodePlan,
     prompt_flops,
 )
+from ..bench.shapes import MOST_REPLICAS, MOST_STAGES, choose, choose_prefill, plan_nodes, spread
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.config import ModelConfig
 from ..checkpoint.general import transformers_config
 from ..checkpoint.hybrid import HYBRID_CONFIGS
 from ..checkpoint.lineages import LINEAGE_CONFIGS
 from ..checkpoint.opening import open_model
+from ..checkpoint.parallelism import Parallelism
 from ..checkpoint.quantization import QuantizationName, resolve_rounding
 from ..common.errors import StartupError
 from .flags import ModelFlags
 from .groups import with_flag_groups
 
 _USUAL_CONTEXT = 8192
+
+
+@dataclass(frozen=True)
+class PinFlags:
+    tensor_parallel_size: Annotated[
+        int | None,
+        Option("--tensor-parallel-size", "-tp", min=1, max=64, help="Pin a decode node's shape."),
+    ] = None
+    pipeline_parallel_size: Annotated[
+        int | None,
+        Option("--pipeline-parallel-size", "-pp", min=1, max=MOST_STAGES, help="The same."),
+    ] = None
+    data_parallel_size: Annotated[
+        int | None,
+        Option("--data-parallel-size", "-dp", min=1, max=MOST_REPLICAS, help="The same."),
+    ] = None
+    nnodes: Annotated[
+        int | None, Option(min=1, max=64, help="Pin the machines of a decode node.")
+    ] = None
+
+    def shape(self) -> Parallelism | None:
+        """As for a node, a size that is not given is 1."""
+        sizes = self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size
+        tensor, pipeline, data = (size or 1 for size in sizes)
+        return Parallelism(tensor, pipeline, data, experts=data > 1) if any(sizes) else None
 
 
 @dataclass(frozen=True)
@@ -62,12 +87,8 @@ def plan(
         int | None, Option(min=1, help="Prompt plus output tokens of a request. Default: 8192.")
     ] = None,
     concurrency: Annotated[int, Option(min=1, max=10**12, help="Requests at once.")] = 32,
-    tensor_parallel_size: Annotated[
-        int | None,
-        Option(
-            "--tensor-parallel-size", "-tp", min=1, max=64, help="Pin the GPUs of a decode node."
-        ),
-    ] = None,
+    gpus_per_machine: Annotated[int, Option(min=1, max=64, help="What one machine has.")] = 8,
+    pins: PinFlags,
     link_gbps: Annotated[float, Option(min=0.001, help="Gbit/s between two nodes.")] = 100,
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Option()] = "auto",
     quantization: Annotated[
@@ -98,12 +119,14 @@ def plan(
         context_tokens=context or min(_USUAL_CONTEXT, trained),
         link_bytes_per_s=link_gbps * 1e9 / 8,
         keep_whole_windows=keep_whole_windows,
+        gpus_in_a_machine=gpus_per_machine,
     )
     if not prefill.gpu_tflops and needs.dtype != "float32":
         prefill = replace(prefill, gpu_tflops=GPU_TFLOPS.get(gpu.lower()))
-    plans = plan_nodes(sizes, needs, tensor_parallel_size)
+    plans = plan_nodes(sizes, needs, pins.shape(), pins.nnodes)
     best, nodes = choose(plans, concurrency)
-    fitting = ", ".join(f"{each.requests:,} at size {each.gpus}" for each in plans)
+    rivals = (each for each in plans if spread(each) <= spread(best))
+    fitting = ", ".join(f"{each.requests:,} at {_size(each)}" for each in rivals)
     layout = needs.layout(sizes.shape)
     rows = {
         "Weights": f"{sizes.weight_bytes(needs.dtype) / GIB:,.1f} GiB in "
@@ -113,7 +136,7 @@ def plan(
         "GPU": f"{gpu_memory_utilization:.0%} of {gpu_gib:g} GiB, "
         f"less an assumed {WORKING_BYTES // GIB} GiB for steps",
         "Load": f"{concurrency:,} at once, of {needs.context_tokens:,} tokens each",
-        "Tensor-parallel size": f"{best.gpus}",
+        "Tensor-parallel size": f"{best.shape.tensor}",
         "Decode nodes": f"{nodes:,}",
         "Decode GPUs": f"{nodes * best.gpus:,}",
         "KV pool of a node": f"{best.pool_bytes / GIB:,.1f} GiB, {best.pool_tokens:,} tokens",
@@ -121,6 +144,7 @@ def plan(
         "Hand-off of a request": f"{best.handoff_bytes / GIB:,.2f} GiB, "
         f"{best.handoff_s * 1000:,.0f} ms at {link_gbps:g} Gbit/s",
     }
+    rows |= _settings("decode", best.shape, nodes)
     for name, value in (rows | _prefill_rows(sizes, needs, concurrency, prefill)).items():
         print(f"{name:26}{value}")
 
@@ -155,7 +179,7 @@ def _prefill_rows(
             f"--output-tokens {flags.output_tokens} leaves no prompt in a --context of "
             f"{needs.context_tokens}"
         )
-    plans = plan_nodes(sizes, needs, flags.prefill_tensor_parallel_size)
+    plans = plan_nodes(sizes, needs, PinFlags(flags.prefill_tensor_parallel_size).shape())
     if not flags.gpu_tflops:
         return {"Prefill nodes": "give --gpu-tflops to size them"}
     output = flags.output_tokens or max(needs.context_tokens // 8, 1)
@@ -166,10 +190,39 @@ def _prefill_rows(
     best, nodes = choose_prefill(plans, arrivals_per_s * gpu_seconds)
     return {
         "Prompts": f"{arrivals_per_s:,.2f} a second, of {prompt:,} tokens with {cached:,} cached",
-        "Prefill of a prompt": f"{gpu_seconds / best.gpus * 1000:,.0f} ms, "
+        "Prefill of a prompt": f"{gpu_seconds / best.shape.tensor * 1000:,.0f} ms, "
         f"at an assumed {PEAK_SHARE:.0%} of {flags.gpu_tflops:g} TFLOP/s a GPU",
-        "Prefill nodes": f"{nodes:,} of size {best.gpus}, "
+        "Prefill nodes": f"{nodes:,} of {_size(best)}, "
         f"busy {arrivals_per_s * gpu_seconds / (nodes * best.gpus):.0%} of the time",
+    } | _settings("prefill", best.shape, nodes)
+
+
+def _size(plan: NodePlan) -> str:
+    _, *sizes = _sizes(plan.shape).items()
+    others = " and ".join(f"{kind} {size}" for kind, size in sizes)
+    return f"size {plan.gpus}" + (f" with {others}" if others else "")
+
+
+def _sizes(shape: Parallelism) -> dict[str, int]:
+    others = {"pipeline": shape.pipeline, "data": shape.data}
+    return {"tensor": shape.tensor} | {kind: size for kind, size in others.items() if size > 1}
+
+
+def _settings(role: str, shape: Parallelism, nodes: int) -> dict[str, str]:
+    """For the command line, and for the chart."""
+    flags, values = list[str](), [f"replicas={nodes}"]
+    for kind, size in _sizes(shape).items():
+        flags.append(f"--{kind}-parallel-size {size}")
+        values.append(f"{kind}ParallelSize={size}")
+    if shape.experts:
+        flags.append("--enable-expert-parallel")
+        values.append("expertParallel=true")
+    if shape.machines > 1:
+        flags.append(f"--nnodes {shape.machines} --node-rank RANK --master-addr HOST")
+        values.append(f"machines={shape.machines}")
+    return {
+        f"{role.title()} flags": " ".join(flags),
+        f"{role.title()} values": "--set " + ",".join(f"{role}.{value}" for value in values),
     }
 
 

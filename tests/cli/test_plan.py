@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 import torch
+import yaml
 from safetensors import safe_open
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
@@ -15,14 +18,20 @@ from batonkv.bench.architectures.tiny import save_tiny_checkpoint
 from batonkv.bench.class_sizes import class_sizes
 from batonkv.bench.plan import ModelSizes, prompt_flops
 from batonkv.checkpoint.checkpoint import Checkpoint
+from batonkv.checkpoint.parallelism import Parallelism
 from batonkv.checkpoint.reading import ConfigOptions
 from batonkv.cli.main import main
+from batonkv.cli.plan import model_sizes
 from batonkv.kernels.reference import ReferenceBackend
 from batonkv.layers.loader import Target
+from batonkv.layers.sharding import Shard
 from batonkv.models.registry import blueprint_of
 from support.families import save_family
+from support.k8s.control_plane import CHART, render
 from support.k8s.hub import MODEL, TOKEN, Hub
-from support.published import GEMMA3_27B
+from support.k8s.manifests import flags_of, pod_of
+from support.lineages import save_lineage
+from support.published import DEEPSEEK_R1, GEMMA3_27B
 
 QWEN_72B = {
     "architectures": ["Qwen2ForCausalLM"],
@@ -179,7 +188,11 @@ def test_heads_decide_which_sizes_there_are_and_what_a_hand_off_carries(plan):
 @pytest.mark.parametrize(
     ("flag", "cause"),
     [
-        ("--gpu=l4", "do not fit in 8 GPUs of 22 GiB"),
+        ("--gpu=l4 --nnodes=1", "do not fit in 8 GPUs of 22 GiB"),
+        ("--gpu=5", "do not fit in 128 GPUs of 5 GiB"),
+        ("-tp=8 --nnodes=3", "--nnodes 3 cannot share 8 ranks"),
+        ("--nnodes=17", "cannot be split over 17 whole machines"),
+        ("-dp=2", "this model has no experts"),
         ("-tp=2", "do not fit in 2 GPUs"),
         ("--prefill-tensor-parallel-size=1", "more ranks"),
         ("-tp=6", "these can: 1, 2, 4, 8"),
@@ -192,8 +205,57 @@ def test_heads_decide_which_sizes_there_are_and_what_a_hand_off_carries(plan):
     ],
 )
 def test_what_cannot_be_planned_gets_one_line(plan, flag, cause):
-    (line,) = plan(flag).splitlines()
+    (line,) = plan(*flag.split()).splitlines()
     assert cause in line
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "sizes", "machines"),
+    [
+        # 16 L4s have 253 GiB for the 135 of weights, and 8 have 126.
+        (QWEN_72B, "--gpu=l4", "tensor 8 pipeline 2", 2),
+        (QWEN_72B, "--gpus-per-machine=2", "tensor 2 pipeline 2", 2),
+        (QWEN_72B, "--concurrency=100000", "tensor 8", 1),
+        (QWEN_72B, "--nnodes=3", "tensor 8 pipeline 3", 3),
+        (QWEN_72B, "-tp=16", "tensor 16", 2),
+        (DEEPSEEK_R1, "--gpu=h200", "tensor 8", 1),
+        # Each rank of a tensor-parallel group would hold every request's latents.
+        (DEEPSEEK_R1, "--gpu=h200 --concurrency=256", "tensor 1 data 8", 1),
+    ],
+)
+def test_a_node_spans_machines_only_if_it_must(plan, config, flags, sizes, machines):
+    printed = plan(*flags.split(), config=config)["Decode flags"]
+    assert " ".join(sum(re.findall(r"--(\w+)-parallel-size (\d+)", printed), ())) == sizes
+    assert re.findall(r"--nnodes (\d+)", printed) == [str(machines)] * (machines > 1)
+
+
+def test_the_values_for_deepseek_give_pods_those_flags_and_are_the_charts_example(plan):
+    rows = plan("--concurrency=256", config=DEEPSEEK_R1)
+    example = yaml.safe_load((CHART / "examples" / "deepseek-r1.yaml").read_text())
+    values = [word for role in ("Prefill", "Decode") for word in rows[f"{role} values"].split()]
+    planned = render({"model": example["model"]}, *values)
+    for objects, role in product((planned, render(example)), ("prefill", "decode")):
+        pod = pod_of(objects, role)
+        flags, (container,) = flags_of(pod, LWS_LEADER_ADDRESS="leader"), pod["containers"]
+        printed = rows[f"{role.title()} flags"].replace("RANK", "0").replace("HOST", "leader")
+        container["args"] = [*printed.split(), "model"]
+        shape = {k: v for k, v in flags_of(pod).items() if re.search("parallel|nnodes|master", k)}
+        assert flags.items() >= shape.items() and shape["nnodes"] == 2
+
+
+@pytest.mark.parametrize(
+    ("save", "name"),
+    [(save_family, "qwen3-moe"), (save_family, "llama3"), (save_lineage, "deepseek_v3")],
+)
+def test_the_weights_of_a_stage_and_a_replica_are_what_its_rank_holds(tmp_path, save, name):
+    checkpoint = Checkpoint.open(save(tmp_path, name))
+    sizes, backend = model_sizes(checkpoint), ReferenceBackend(torch.device("cpu"))
+    data = 2 if sizes.shape.experts else 1
+    shape = Parallelism(pipeline=2, data=data, experts=data > 1)
+    for stage, layers in enumerate(shape.stages(sizes.shape)):
+        target = Target(backend, torch.float32, 128, Shard(stage=stage, node=shape))
+        held = blueprint_of(checkpoint).build(target).weight_bytes
+        assert sizes.held_bytes("float32", shape, layers) == pytest.approx(held, rel=0.02)
 
 
 def test_the_weights_are_those_of_a_real_checkpoint(tiny_model):

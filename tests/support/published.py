@@ -71,6 +71,14 @@ MINIMAX_M2 = _sizes(62, 3072, 48, 8, 128, 200064) | {
     "rope_theta": 5000000,
     "sliding_window": None,
 }
+DEEPSEEK_R1 = _sizes(61, 7168, 128, 128, 64, 129280) | {
+    **_own_code("modeling_deepseek", "DeepseekV3ForCausalLM"),
+    "model_type": "deepseek_v3",
+    "n_routed_experts": 256,
+    "max_position_embeddings": 163840,
+    "torch_dtype": "bfloat16",
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
 GEMMA4_31B = _gemma4(
     **_sizes(60, 5376, 32, 16, 256, 262144),
     intermediate_size=21504,
