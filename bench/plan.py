@@ -11,9 +11,10 @@ from ..checkpoint.layer_caches import Attended
 from ..checkpoint.parallelism import Parallelism
 from ..checkpoint.quantization import ROUNDED, Rounding
 from ..checkpoint.schemes import EMBEDDING, ROUTER, Quantization, Scheme
+from ..checkpoint.speculation import about_the_drafter, check_one_stage
 from ..checkpoint.splitting import check_split
 from ..common.errors import StartupError
-from ..protocol.groups import pages_a_snapshot, pages_to_admit, pages_to_run
+from ..protocol.groups import pages_a_block, pages_a_snapshot, pages_to_admit, pages_to_run
 from ..scheduling.settings import SchedulerSettings
 from ..scheduling.sizing import within
 
@@ -122,6 +123,7 @@ class Needs:
     link_bytes_per_s: float
     keep_whole_windows: bool = False
     gpus_in_a_machine: int = 8
+    drafter: ModelSizes | None = None  # the first rank holds all of one that cannot be split
 
     def layout(self, shape: ModelShape, ranks: int = 1) -> CacheLayout:
         value_bytes = DTYPE_BYTES[self.kv_dtype]
@@ -155,6 +157,18 @@ def _attended(tokens: int, window: int | None) -> int:
     return widest * (widest + 1) // 2 + (tokens - widest) * widest
 
 
+def _drafter_bytes(needs: Needs, shape: Parallelism, pages: int) -> tuple[int, float]:
+    """What a replica's ranks lose to its weights, and beside each of a block's `pages`."""
+    if not (drafter := needs.drafter):
+        return 0, 0
+    ranks = shape.tensor if drafter.can_split else 1
+    with about_the_drafter():
+        check_one_stage(shape)
+        drafter.shape.check_ranks(ranks)
+    block = replace(needs, keep_whole_windows=True).layout(drafter.shape, ranks).page_bytes(ranks)
+    return drafter.weight_bytes(needs.dtype) * shape.tensor // ranks, block * shape.tensor / pages
+
+
 def plan_node(model: ModelSizes, needs: Needs, shape: Parallelism) -> NodePlan:
     """A replica's pool has as many pages as its fullest stage has room for."""
     tensor, layout = shape.tensor, needs.layout(model.shape, shape.tensor)
@@ -167,7 +181,8 @@ def plan_node(model: ModelSizes, needs: Needs, shape: Parallelism) -> NodePlan:
             for own in shape.stages(model.shape)
         ]
     # Every rank's part of a page counts, since heads may repeat.
-    pages = min((usable - weights) / (part * tensor) for weights, part in stages)
+    drafter, drafts = _drafter_bytes(needs, shape, pages_a_block(layout.groups))
+    pages = min((usable - weights - drafter) / (part * tensor + drafts) for weights, part in stages)
     held_bytes, groups = sum(part * tensor for _, part in stages), layout.groups
     limits = SchedulerSettings(
         0, needs.block_size, needs.context_tokens, _MAX_NUM_SEQS, _CHUNK_TOKENS, groups=groups

@@ -14,6 +14,7 @@ from .eagle3 import is_eagle3
 from .files import ModelFiles, read_json
 from .fingerprint import tokenizer_digest
 from .opening import ModelSettings, Part
+from .parallelism import Parallelism
 from .quantization import MODELOPT_FILE, QuantizationName
 from .reading import ConfigOptions
 
@@ -79,6 +80,12 @@ def fetch_drafter(speculation: Speculation, source: ModelSettings, up_to: Part) 
         if up_to in ("weights", "safetensors"):
             files.weights(only_safetensors=up_to == "safetensors")
         return folder
+
+
+def check_one_stage(node: Parallelism) -> None:
+    """For a drafter with weights. The first stage needs the drafts, and the last has the states."""
+    if node.pipeline > 1:
+        raise StartupError(f"with --pipeline-parallel-size {node.pipeline}, only n-grams can draft")
 
 
 def method_of(speculation: Speculation, folder: Path) -> str:

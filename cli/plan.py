@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from ..bench.drafter_sizes import drafter_sizes
 from ..bench.plan import (
     GIB,
     GPU_GIB,
@@ -27,8 +28,9 @@ from ..checkpoint.lineages import LINEAGE_CONFIGS
 from ..checkpoint.opening import open_model
 from ..checkpoint.parallelism import Parallelism
 from ..checkpoint.quantization import QuantizationName, resolve_rounding
+from ..checkpoint.speculation import about_the_drafter, fetch_drafter, read_speculation
 from ..common.errors import StartupError
-from .flags import ModelFlags
+from .flags import ModelFlags, SpeculativeConfig
 from .groups import with_flag_groups
 
 _USUAL_CONTEXT = 8192
@@ -99,6 +101,7 @@ def plan(
     gpu_memory_utilization: Annotated[float, Option(min=0.01, max=1)] = 0.9,
     block_size: Annotated[int, Option(min=1, max=1024)] = 16,
     keep_whole_windows: Annotated[bool, Option(help="As the nodes' flag.")] = False,
+    speculative_config: SpeculativeConfig = None,
     prefill: PrefillFlags,
     source: ModelFlags,
 ) -> None:
@@ -110,6 +113,11 @@ def plan(
     sizes = model_sizes(checkpoint).quantised_as(stored, rounding)
     if context and context > trained:
         raise StartupError(f"--context {context} is past the model's {trained} tokens")
+    drafter, speculation = None, read_speculation(speculative_config)
+    if speculation and speculation.method != "ngram":
+        checkpoint = replace(checkpoint, draft_folder=fetch_drafter(speculation, source, "config"))
+        with about_the_drafter():
+            drafter = drafter_sizes(speculation, checkpoint, sizes, model_sizes)
     needs = Needs(
         gpu_bytes=int(gpu_gib * GIB),
         gpu_memory_utilization=gpu_memory_utilization,
@@ -120,6 +128,7 @@ def plan(
         link_bytes_per_s=link_gbps * 1e9 / 8,
         keep_whole_windows=keep_whole_windows,
         gpus_in_a_machine=gpus_per_machine,
+        drafter=drafter,
     )
     if not prefill.gpu_tflops and needs.dtype != "float32":
         prefill = replace(prefill, gpu_tflops=GPU_TFLOPS.get(gpu.lower()))
@@ -133,6 +142,7 @@ def plan(
         f"{rounding or stored or needs.dtype}",
         "KV a token": f"{sizes.shape.kv_bytes_per_token(needs.kv_dtype):,} bytes",
         **({"Cache groups": layout.describe()} if layout.groups else {}),
+        **_drafter_rows(needs),
         "GPU": f"{gpu_memory_utilization:.0%} of {gpu_gib:g} GiB, "
         f"less an assumed {WORKING_BYTES // GIB} GiB for steps",
         "Load": f"{concurrency:,} at once, of {needs.context_tokens:,} tokens each",
@@ -145,7 +155,8 @@ def plan(
         f"{best.handoff_s * 1000:,.0f} ms at {link_gbps:g} Gbit/s",
     }
     rows |= _settings("decode", best.shape, nodes)
-    for name, value in (rows | _prefill_rows(sizes, needs, concurrency, prefill)).items():
+    rows |= _prefill_rows(sizes, replace(needs, drafter=None), concurrency, prefill)
+    for name, value in rows.items():
         print(f"{name:26}{value}")
 
 
@@ -169,6 +180,15 @@ def model_sizes(checkpoint: Checkpoint) -> ModelSizes:
     from ..bench.class_sizes import class_sizes
 
     return class_sizes(checkpoint)
+
+
+def _drafter_rows(needs: Needs) -> dict[str, str]:
+    if not (drafter := needs.drafter):
+        return {}
+    return {
+        "Drafter": f"{drafter.weight_bytes(needs.dtype) / GIB:,.1f} GiB, "
+        f"and {drafter.shape.kv_bytes_per_token(needs.kv_dtype):,} KV bytes a token"
+    }
 
 
 def _prefill_rows(

@@ -31,7 +31,7 @@ def open_nodes(
     lockstep, nodes = None, []
     if len(replicas) > 1:
         depth = steps_in_flight(engine.overlap, engine.limits.stages)
-        lockstep = Lockstep([each.executor for each in replicas], depth)
+        lockstep = Lockstep([each.executor for each in replicas], depth, engine.limits.stages)
     for storage, publisher, replica in zip(storages, publishers, replicas, strict=True):
         nodes.append(Node(engine, storage, settings, peer_listener, publisher, replica, lockstep))
         # Only the first is in the process that has the vision tower.

@@ -17,8 +17,9 @@ _Round = list[tuple[Step, Future[StepResult]]]
 
 
 class Lockstep:
-    def __init__(self, executors: Sequence[Executor], depth: int) -> None:
-        self._executors, self._depth = executors, depth
+    def __init__(self, executors: Sequence[Executor], depth: int, stages: int = 1) -> None:
+        self._executors, self._depth, self._stages = executors, depth, stages
+        self._planned: list[Step | None] = [None] * len(executors)
         self._plans, self._completions = list[Plan](), list[Complete]()
         self._listeners: list[Callable[[], object]] = []
         self._rounds: deque[_Round] = deque()
@@ -43,8 +44,7 @@ class Lockstep:
             for complete, (step, future) in zip(self._completions, ended, strict=True):
                 if step.chunks:
                     complete(future.result())
-        while len(self._rounds) < self._depth and any(plans := [each() for each in self._plans]):
-            steps = [step or Step() for step in plans]
+        while len(self._rounds) < self._depth and (steps := self._next_round()):
             rows = tuple(max(step.num_tokens, 1) for step in steps)
             self._rounds.append(launched := [])
             for executor, step in zip(self._executors, steps, strict=True):
@@ -52,6 +52,17 @@ class Lockstep:
                 launched.append((step, executor.launch(step)))
             for _, future in launched:
                 future.add_done_callback(partial(self._tell_all, launched))
+
+    def _next_round(self) -> list[Step]:
+        """It is held for a replica that needs its last tokens first, as for drafts or a grammar.
+
+        That replica would otherwise sit out every other round. In a pipeline, any stream does.
+        """
+        plans = [step or plan() for step, plan in zip(self._planned, self._plans, strict=True)]
+        last = self._rounds[-1] if self._rounds and self._stages == 1 else []
+        is_held = any(old.chunks and not new for (old, _), new in zip(last, plans, strict=False))
+        self._planned = plans if is_held else [None] * len(plans)
+        return [step or Step() for step in plans] if any(plans) and not is_held else []
 
     def _tell_all(self, launched: _Round, _: Future[StepResult]) -> None:
         for listener in self._listeners if _is_over(launched) else ():

@@ -103,7 +103,7 @@ class Runner:
             step = Step()  # nothing is scored or drawn here
         prompts = PromptScores(step, hidden, self._prompt_logits)
         self._last = self._sample(step, hidden)
-        if self._proposer:
+        if self._proposer and step.chunks:
             self._proposer.observe(step, hidden, self._last)
         return _Queued(step, prompts, self._last, start, Mark(self._device), drafting)
 

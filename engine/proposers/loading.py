@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...checkpoint.cache_layout import cache_layout
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.parallelism import Parallelism
-from ...checkpoint.speculation import Speculation, about_the_drafter
+from ...checkpoint.speculation import Speculation, about_the_drafter, check_one_stage
 from ...common.errors import StartupError
 from ...kernels.selfcheck import MismatchError, check_kernels
 from ...layers.kv_format import KvFormat
@@ -31,8 +31,7 @@ def checked_drafter(
     if not speculation or speculation.method == "ngram":
         return None
     with about_the_drafter():
-        if node.pipeline > 1 or node.data > 1:
-            raise StartupError("with stages or replicas, only n-grams can draft")
+        check_one_stage(node)
         blueprint = draft_blueprint(speculation, checkpoint, served, dummy)
         blueprint.check_ranks(node.tensor)
         if cache_layout(blueprint.shape, 1, 1, whole_windows=True).groups:
@@ -57,6 +56,8 @@ def load_drafter(
         return None, limits
     kv = KvFormat(target.kv.fp8)
     shard = target.shard if blueprint.is_head else Shard()
+    if shard.replicas > 1:  # each drafts when that pays for it, so each holds all the experts
+        shard = replace(shard, node=Parallelism(tensor=shard.size))
     target = Target(target.backend, target.dtype, context, shard, blueprint.rounding, kv)
     with about_the_drafter():
         if blueprint.uses and target.backend.name != "reference":

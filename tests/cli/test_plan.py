@@ -55,6 +55,7 @@ QWEN3_32B = {
     "head_dim": 128,
     "max_position_embeddings": 40960,
 }
+MTP = ["-sc.method=mtp"]
 
 DISTILGPT2 = {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2", "n_layer": 6}
 SMOLLM3_3B = {"architectures": ["SmolLM3ForCausalLM"], "model_type": "smollm3"}
@@ -311,3 +312,29 @@ def test_only_the_config_is_downloaded(tiny_model, tmp_path):
         result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert "256 bytes" in result.stdout, result.stderr
     assert {os.path.basename(p) for _, p in hub.requests if "/resolve/" in p} == {"config.json"}
+
+
+def test_a_drafter_takes_its_weights_and_kv_from_decode_nodes(plan, tmp_path):
+    def pool_tokens(rows):
+        return int(rows["KV pool of a node"].split()[-2].replace(",", ""))
+
+    # DeepSeek gives it 14 billion parameters, with the copies of the embedding and the head.
+    without, rows = (plan("--concurrency=256", *more, config=DEEPSEEK_R1) for more in ([], MTP))
+    assert rows["Drafter"] == "11.2 GiB, and 1,152 KV bytes a token"
+    assert rows["Prefill flags"] == without["Prefill flags"]
+    assert "only n-grams can draft" in plan("-pp=2", "-tp=8", *MTP, config=DEEPSEEK_R1)
+    assert "no multi-token head for Qwen2ForCausalLM" in plan(*MTP)
+
+    def with_drafter(**config):
+        (folder := tmp_path / "drafter").mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(QWEN_72B | config))
+        return plan("-tp=4", f"-sc.model={folder}")
+
+    # One rank holds all of a small model: 4.2 GiB, and 4 KiB beside each 80 KiB of its KV.
+    rows = with_drafter(num_hidden_layers=1, vocab_size=84000)
+    assert rows["Drafter"] == "4.2 GiB, and 4,096 KV bytes a token"
+    assert pool_tokens(rows) == pytest.approx((133 / 4 - 4.2) * 2**20 / 84, rel=0.005)
+    # Ranks share a head, which has a layer, a product of three states, and two vocabularies.
+    rows = with_drafter(num_hidden_layers=1, draft_vocab_size=32000)
+    assert rows["Drafter"] == "5.0 GiB, and 4,096 KV bytes a token"
+    assert pool_tokens(rows) == pytest.approx((133 - 5) * 2**20 / 324, rel=0.005)

@@ -1,11 +1,13 @@
 """Each kind of drafter on real processes: on two ranks, after a hand-off and after a failover."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.drafters import save_eagle3, save_with_mtp
-from support.fleet import fleet, token_ids
+from support.fleet import fleet, node, router, token_ids, wait_linked
+from support.machines import machines
 from support.models import assert_greedy, assert_sampled, ids, save_tiny_model
 
 SMALL = "--max-model-len", 1024, "--max-num-batched-tokens", 32, "--max-num-seqs", 8
@@ -48,3 +50,23 @@ def test_a_drafter_keeps_every_promise(tmp_path, kind):
         [heir] = [node for node in decodes if node is not victim]
         assert heir.metric("vllm:spec_decode_num_draft_tokens_total") > 0
         assert token_ids(front.complete(prompt, 40, **TWO_TOKENS)) == token_ids(ours)
+
+
+@pytest.mark.real
+def test_replicas_on_two_machines_draft_after_a_hand_off(tmp_path):
+    model, flag = served_with(tmp_path, "deepseek_v3")
+    replicas = *SMALL, flag, "-dp=2", "-ep", "--rank-timeout=60"
+    with (
+        node("prefill", model, *SMALL) as prefill,
+        machines("decode", model, 2, *replicas) as (leader, _),
+        router(model, [prefill, leader], "--disaggregate=always", "--node-timeout=60") as front,
+    ):
+        leader.wait_ready()
+        wait_linked(front, 3)
+        prompts = [ids(60, seed) for seed in range(8)]
+        with ThreadPoolExecutor(8) as threads:
+            replies = list(threads.map(lambda prompt: front.complete(prompt, 60), prompts))
+        for prompt, reply in zip(prompts, replies, strict=True):
+            assert_greedy(model, prompt, token_ids(reply))
+        assert leader.prompt_tokens("fetched") == 8 * 59
+        assert all(leader.metric("batonkv_draft_seconds_total", engine=each) for each in "01")

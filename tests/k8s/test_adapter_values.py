@@ -37,6 +37,10 @@ def test_a_drafter_goes_to_the_nodes_that_may_decode():
     assert configs({"method": "mtp"}, rebalance=True) == [{"method": "mtp"}] * 2
     with pytest.raises(AssertionError, match=r"eagle3 needs speculation\.model"):
         configs({"method": "eagle3"})
+    stages = {"pipelineParallelSize": 2}
+    assert configs({"method": "mtp"}, prefill=stages) == [None, {"method": "mtp"}]
+    with pytest.raises(AssertionError, match="pipelineParallelSize takes no drafter"):
+        configs({"method": "mtp"}, decode=stages)
 
 
 def test_each_model_has_a_folder_of_its_own():

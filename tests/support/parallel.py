@@ -113,7 +113,8 @@ class SplitNode:
 
     def generate(self, *batches):
         """For each replica's requests, the `Token`s by request and choice."""
-        steps, woken = Lockstep(self.executors, self.node.pipeline + 1), Event()
+        stages = self.node.pipeline
+        steps, woken = Lockstep(self.executors, stages + 1, stages), Event()
         outputs, everyone = [defaultdict(list) for _ in batches], []
         for scheduler, requests, tokens in zip(self.schedulers, batches, outputs, strict=True):
             everyone.append(generations := Generations(scheduler))

@@ -12,6 +12,9 @@
 {{- end -}}
 {{- else if or (eq (last .) "decode") $values.rebalance -}}
 {{- /* Its weights and KV would only take memory from a node that stays a prefill node. */ -}}
+{{- if gt (int (include "batonkv.shape" . | fromYaml).pipeline) 1 -}}
+{{- fail (printf "the %s nodes of %s: pipelineParallelSize takes no drafter, only speculation.tokens" (last .) $values.model.name) -}}
+{{- end -}}
 {{- $config := dict -}}
 {{- range $key, $value := set (omit $given "tokens") "num_speculative_tokens" (int $given.tokens) -}}
 {{- if $value }}{{ $_ := set $config $key $value }}{{ end -}}
