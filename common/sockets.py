@@ -43,7 +43,7 @@ def interface_of(host: str) -> str:
 
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address.partition("%")[0] == host for each in addresses):
-            return name
+            return str(name)
     raise StartupError(f"no network interface has the address {host}")
 
 
