@@ -131,8 +131,10 @@ class Node:
         if engine.vision:
             self._images = ImageDesk(self.core, engine.vision, self._links.ask, self._wake)
             self._links.on_image = self._images.take
-        pace: dict[str, Any] = {"overlap": engine.overlap, "stages": engine.limits.stages}
-        loop = lockstep.join if lockstep else partial(StepLoop, self.replica.executor, **pace)
+        alone = partial(
+            StepLoop, self.replica.executor, overlap=engine.overlap, stages=engine.limits.stages
+        )
+        loop = lockstep.join if lockstep else alone
         self._steps = loop(
             lambda: self.core.plan(self._loop.time()),
             lambda result: self.core.complete(

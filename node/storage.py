@@ -49,7 +49,7 @@ def open_storages(
     for replica in range(engine.node.data):
         members = [followers[rank] if rank else own for rank in engine.node.of_replica(replica)]
         ranks = Ranks([*members], engine.layout.lanes, _stages(engine))
-        transports = [
+        transports: list[Transport] = [
             LocalTransport(ranks) if name == LocalTransport.name else RankTransport(each, ranks)
             for name, each in own.transports.items()
             if name in shared
