@@ -15,13 +15,13 @@ def test_a_node_that_dies_as_it_accepts_is_only_tried_again(monkeypatch):
     async def reset(transport, request):
         attempts.append(links.problems.get(url))
         if len(attempts) == 2:
-            links.urls = frozenset()
+            links._wanted.clear()
         raise AttributeError("'NoneType' object has no attribute 'getpeername'")
 
     async def keep():
-        links.urls, links._keepers[url] = frozenset([url]), None
+        links._wanted, links._keepers[url] = {url}, None
         async with httpx.AsyncClient(transport=PeerTransport()) as http:
-            await links._keep(url, http)
+            await links._keep(url, Mock(), http)
 
     monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", reset)
     asyncio.run(keep())
