@@ -26,4 +26,4 @@ class PeerTransport(httpx.AsyncHTTPTransport):
         try:
             return await super().handle_async_request(request)
         except AttributeError as error:  # anyio's, on uvloop, if the peer dies just as it accepts
-            raise httpx.ConnectError("the connection was reset") from error
+            raise httpx.ReadError("the connection was reset") from error

@@ -1,6 +1,7 @@
 """One process under the launcher, or under a node's first rank."""
 
 import asyncio
+import os
 import socket
 import sys
 from collections.abc import Mapping, Sequence
@@ -48,7 +49,8 @@ class Child:
     def signal(self, number: int) -> None:
         if self._process and self._process.returncode is None:
             with suppress(ProcessLookupError):
-                self._process.send_signal(number)
+                # `send_signal` would reap one that has just exited, and asyncio would log that.
+                os.kill(self._process.pid, number)
 
     async def wait(self) -> None:
         if self._process:
