@@ -86,7 +86,9 @@ class SmallModelDrafter(ModelDrafter):
             budget -= end - start
 
     def _is_ready(self, sequence: Sequence, streams: int) -> bool:
-        known = len(sequence.tokens)
+        # After a hand-off, its first token is one short step away. Reading would hold that up.
+        if (known := len(sequence.tokens)) == sequence.prompt_len:
+            return False
         return self._gain.repays(sequence, known - self.own.filled(sequence, known - 1), streams)
 
 

@@ -128,6 +128,17 @@ def test_after_a_hand_off_the_drafter_reads_the_prompt_itself(tiny_model, own_dr
     assert_same_logits(tiny_model, request.prompt, with_nodes(engines, scenario))
 
 
+def test_a_first_token_never_waits_for_the_drafter(own_drafter):
+    """The second time, as after a hand-off, only the prompt's last token is computed."""
+    request = Request(prompt=ids(41), sampling=Sampling(max_tokens=9, seed=0))
+    (run := BatchRun(own_drafter))(request)
+    run.steps.clear()
+    run(request)
+    first, *later = run.steps
+    assert first.chunks[0].start == 40 and not first.drafter
+    assert any(step.num_drafts for step in later)
+
+
 def test_a_full_batch_costs_the_drafter_nothing(own_drafter):
     sampling = [Sampling(max_tokens=8 + 3 * i, seed=i) for i in range(8)]
     run = BatchRun(own_drafter, cheap_step_tokens=8)
