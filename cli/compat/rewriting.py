@@ -24,6 +24,7 @@ _SHAPES: dict[str, Shape] = {
 # Such a vLLM server waits for another project's router to pair it, in a protocol that we lack.
 _HALF_OF_A_SPLIT = "kv-transfer-config", "kv-transport"
 _EXPERTS, _REPLICAS = "enable-expert-parallel", "data-parallel-size"
+_DRAFTER = "speculative-config"
 _RUN_THE_ROLES = "run `batonkv prefill` and `batonkv decode` behind `batonkv router`"
 
 
@@ -67,13 +68,15 @@ def rewritten(
     has_replicas = line.flags.get(_EXPERTS) is True or (
         _REPLICAS in known.own and _EXPERTS not in known.own
     )
+    # `check` and `plan` have no other flag for n-grams.
+    keeps_config = _DRAFTER in known.own and "speculative-tokens" not in known.own
+    is_own = {_REPLICAS: has_replicas, _DRAFTER: keeps_config}
     flags: Flags = dict(defaults or {})
     added_keys: Flags = {}
     refusals = []
     for name, value in line.flags.items():
         try:
-            is_own = name == _REPLICAS and has_replicas
-            for target, meant in _meaning(known, name, value, is_own).items():
+            for target, meant in _meaning(known, name, value, is_own.get(name, False)).items():
                 if target not in known.own:
                     raise Refusal(_elsewhere(known, name, target))
                 if (name, target) == _HALF_OF_A_SPLIT and is_alone:

@@ -46,6 +46,7 @@ def test_a_drafter_is_described_or_refused(check, tiny_model, tmp_path):
     _, rows = check(model := edited_copy(tiny_model, tmp_path), f"-sc.model={tiny_model}")
     assert rows["Drafter"] == "a small model, LlamaForCausalLM; 256 KV bytes a token"
     assert "only n-grams" in check(model, f"-sc.model={tiny_model}", "-pp=2")[1]["Because"]
+    assert check(model, "-sc.method=ngram") == check(model)
     status, rows = check(model, "-sc.method=mtp")
     assert status == 1 and "no multi-token head for LlamaForCausalLM" in rows["Because"]
 
