@@ -1,7 +1,6 @@
 """A node's first rank: it gathers the others, here and on other machines, and watches them."""
 
 import asyncio
-import ipaddress
 import logging
 import socket
 from collections.abc import Coroutine
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.opening import pinned
 from ...common.errors import StartupError
-from ...common.sockets import LOOPBACK, bound_address, listen
+from ...common.sockets import LOOPBACK, listen
 from ...node.followers import Follower, Meet, link_over
 from ...node.machines import Door, Drain, Ending
 from ...node.rank_link import RankLink
@@ -41,10 +40,9 @@ class Leader:
 
     async def __aenter__(self) -> Self:
         if self._shape.machines > 1:
-            host, flags = self._ranks.process.host, self._ranks.node
-            listener = listen(host, flags.master_port)
-            if bound_address(listener).is_loopback and not _is_loopback(flags.master_addr):
-                raise StartupError(f"other machines cannot reach --host {host}; use --host 0.0.0.0")
+            flags = self._ranks.node
+            listener = listen(self._ranks.process.host, flags.master_port)
+            self._ranks.check_reachable(listener)
             await self._door.open(listener)
             log.info("waiting at port %d for the node's other machines", flags.master_port)
             for machine in self._door.machines:
@@ -128,9 +126,3 @@ class Leader:
                     self.failure.set_exception(error)
 
         self._tasks.append(asyncio.create_task(until_it_fails()))
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"

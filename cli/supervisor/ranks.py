@@ -1,9 +1,11 @@
 """A node's ranks on one machine: starting them, and loading the engine in each."""
 
 import asyncio
+import ipaddress
 import os
 import signal
 import socket
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, NoReturn
@@ -11,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 from ...checkpoint.adapter import open_adapters
 from ...checkpoint.checkpoint import Checkpoint
 from ...common.errors import StartupError
-from ...common.sockets import LOOPBACK, listen
+from ...common.sockets import LOOPBACK, bound_address, listen
 from ...engine.settings import EngineSettings
 from ...kvtransfer.disk.folder import claim_folder
 from ...protocol.cluster import Role
@@ -46,6 +48,13 @@ class RankGroup:
         groups = without((self.source, self.engine, self.node), _OF_ONE_MACHINE)
         flags = as_arguments(*groups, *only((self.process,), _OF_THE_PROCESS))
         return [f"release {version('batonkv')}", f"role {role}", *flags]
+
+    def check_reachable(self, listener: socket.socket) -> None:
+        """Or no peer could write KV to this machine, and every hand-off would be computed again."""
+        if bound_address(listener).is_loopback and not _is_loopback(self.node.master_addr):
+            raise StartupError(
+                f"other machines cannot reach --host {self.process.host}; use --host 0.0.0.0"
+            )
 
     async def claim_disk(self) -> None:
         """Its flags then name the folder itself. The machines may share a volume."""
@@ -122,3 +131,9 @@ async def run_rank(child: Child) -> NoReturn:
         raise StartupError(f"{child.name}: {problem}")
     ending = signal.strsignal(-status) if status < 0 else f"status {status}"
     raise ChildProcessError(f"{child.name} has exited ({ending})")
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"

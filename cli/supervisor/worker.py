@@ -26,6 +26,7 @@ class Worker:
 
     async def run(self, listener: socket.socket, stop: asyncio.Event) -> None:
         """Returns once the node has drained, or if it is stopped before it has joined."""
+        self._ranks.check_reachable(listener)
         app = ProbedApp(new_registry(), self._why_not_ready)
         http = asyncio.create_task(HttpServer(app, grace_s=0).serve([listener]))
         joining, stopping = asyncio.create_task(self._join()), asyncio.create_task(stop.wait())

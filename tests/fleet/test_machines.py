@@ -2,10 +2,12 @@
 
 import signal
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import pytest
 
 from support.certificates import issue
+from support.families import save_family
 from support.fleet import (
     Process,
     cached_tokens,
@@ -50,13 +52,14 @@ def two_machines(model, spare, *flags):
         yield front, *group
 
 
-def assert_streams_survive(model, front, leader, fault):
+def assert_streams_survive(model, front, leader, fault, replicas=("",)):
     with ExitStack() as stack:
         streams = [
             stack.enter_context(front.stream(ids(40, seed), 150, temperature=1, seed=seed))
             for seed in range(3)
         ]
-        assert {stream.read(5).decode_node for stream in streams} == {leader.url}
+        homes = {stream.read(5).decode_node for stream in streams}
+        assert homes == {leader.url + path for path in replicas}
         fault()
         for seed, stream in enumerate(streams):
             assert len(stream.read().tokens[0]) == 150 and not stream.error
@@ -121,6 +124,23 @@ def test_sigterm_on_any_machine_drains_the_node_with_its_kv(model, spare, stoppe
         assert_all_end(everyone)
 
 
+@pytest.mark.real
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, 1), (signal.SIGTERM, 0)])
+def test_the_streams_of_every_replica_outlive_their_node(tmp_path, sent, status):
+    model = save_family(tmp_path, "qwen3-moe", num_hidden_layers=7)
+    with (
+        node("prefill", model, *SLOW) as spare,
+        machines("decode", model, 2, *SLOW, "-dp=2", "-ep") as (leader, worker),
+        router(model, [leader, spare], "--node-timeout=60") as front,
+    ):
+        worker.wait_ready()
+        wait_linked(front, 3)
+        everyone, fault = processes_of([leader, worker]), partial(worker.process.send_signal, sent)
+        assert_streams_survive(model, front, leader, fault, replicas=("", "/replicas/1"))
+        assert leader.process.wait() == status
+        assert_all_end(everyone)
+
+
 def test_a_machine_that_does_not_belong_is_refused_and_told_why(model):
     def refusal(rank, *flags, **options):
         with machine("decode", model, rank, 2, port, *STAGES, *flags, **options) as worker:
@@ -128,7 +148,8 @@ def test_a_machine_that_does_not_belong_is_refused_and_told_why(model):
             return worker.log()
 
     port = free_port()
-    assert "use --host 0.0.0.0" in refusal(0, "--master-addr=leader.invalid")
+    for rank in 0, 1:  # that is no loopback address, but a call to it would stay on this machine
+        assert "use --host 0.0.0.0" in refusal(rank, "--master-addr=0.0.0.0")
     with machine("decode", model, 1, 2, port, *STAGES) as early:
         eventually(lambda: "waiting for --node-rank 0" in early.log())
         assert http.get(f"{early.url}/health").is_success and not early.is_ready()
