@@ -40,11 +40,11 @@ def spare(model):
 
 
 @contextmanager
-def two_machines(model, spare, *flags):
+def two_machines(model, spare, *flags, split="always"):
     """A router, and a decode node's leader and worker."""
     with (
         machines("decode", model, 2, *STAGES, *flags) as group,
-        router(model, [group[0], spare], "--disaggregate=always", "--node-timeout=60") as front,
+        router(model, [group[0], spare], f"--disaggregate={split}", "--node-timeout=60") as front,
     ):
         for each in group:
             each.wait_ready()
@@ -52,10 +52,11 @@ def two_machines(model, spare, *flags):
         yield front, *group
 
 
-def assert_streams_survive(model, front, leader, fault, replicas=("",)):
+def assert_streams_survive(model, front, leader, fault, replicas=("",), length=40):
+    own = {"temperature": 1, "cache_salt": leader.url}  # or the spare has an earlier test's KV
     with ExitStack() as stack:
         streams = [
-            stack.enter_context(front.stream(ids(40, seed), 150, temperature=1, seed=seed))
+            stack.enter_context(front.stream(ids(length, seed), 150, seed=seed, **own))
             for seed in range(3)
         ]
         homes = {stream.read(5).decode_node for stream in streams}
@@ -63,7 +64,7 @@ def assert_streams_survive(model, front, leader, fault, replicas=("",)):
         fault()
         for seed, stream in enumerate(streams):
             assert len(stream.read().tokens[0]) == 150 and not stream.error
-            assert_sampled(model, ids(40, seed), stream.tokens[0], seed)
+            assert_sampled(model, ids(length, seed), stream.tokens[0], seed)
     assert front.metric("batonkv_resumes_total") > 0
 
 
@@ -116,9 +117,10 @@ def test_a_frozen_machine_is_left_by_the_other_and_ends_when_it_thaws(model, spa
 @pytest.mark.real
 @pytest.mark.parametrize("stopped", [0, 1], ids=["leader", "worker"])
 def test_sigterm_on_any_machine_drains_the_node_with_its_kv(model, spare, stopped):
-    with two_machines(model, spare) as (front, *group):
+    """The spare has not seen the prompts, which are long enough to be worth a fetch."""
+    with two_machines(model, spare, split="never") as (front, *group):
         everyone, fetched = processes_of(group), spare.prompt_tokens("fetched")
-        assert_streams_survive(model, front, group[0], group[stopped].process.terminate)
+        assert_streams_survive(model, front, group[0], group[stopped].process.terminate, length=300)
         assert [each.process.wait() for each in group] == [0, 0]
         assert spare.prompt_tokens("fetched") > fetched
         assert_all_end(everyone)
@@ -172,7 +174,7 @@ def test_what_keeps_a_worker_from_starting_is_the_leaders_error_too(model, tmp_p
         machine("decode", tmp_path, 1, 2, port, *STAGES) as worker,
     ):
         assert (leader.process.wait(), worker.process.wait()) == (2, 2)
-        assert f"error: machine 1: rank 1: {tmp_path}" in leader.log()
+        assert f"error: machine 1: rank 1: cannot read {tmp_path}" in leader.log()
 
 
 @pytest.mark.real

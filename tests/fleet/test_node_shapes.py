@@ -29,6 +29,8 @@ MODELS = {
     "latent": lambda folder: save_lineage(folder, "deepseek_v3", num_hidden_layers=3),
     "hybrid": lambda folder: save_hybrid(folder, "qwen3_5_moe_text"),
 }
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+GEMMA_EXPERTS |= {"moe_intermediate_size": 32}
 SAMPLED = {"temperature": 1, "seed": 7, "n": 2, "repetition_penalty": 1.2}
 GRAMMAR = {"structured_outputs": {"regex": "[ab]{9}"}, "ignore_eos": False}
 
@@ -103,6 +105,7 @@ def test_replicas_are_nodes_with_caches_and_adapters_of_their_own(tmp_path):
     model = save_family(tmp_path / "model", "qwen3-moe")
     adapters = ManyAdapters(model, tmp_path, 2, [{"r": 4, "target_modules": ["q_proj", "o_proj"]}])
     with RedisServer() as redis:
+        redis.start()
         flags = f"--lora-dir={adapters.folder}", f"--redis-url={redis.url}"
         with (
             nodes(model, ("decode", (2, "-pp=2", *REPLICAS[1:])), flags=flags) as (leader,),
@@ -128,9 +131,12 @@ def test_replicas_are_nodes_with_caches_and_adapters_of_their_own(tmp_path):
             assert leader.metric("batonkv_rank_steps_total", kind="idle")
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
-def test_images_pass_through_stages_of_the_first_replica(tmp_path, name):
-    model, shape = save_vision_model(tmp_path, name), (2, "-pp=2", *REPLICAS[1:])
+@pytest.mark.parametrize(
+    ("name", "text", "flags"),  # Gemma's image must fit in one step
+    [("qwen3_5_moe", {}, []), ("gemma4", GEMMA_EXPERTS, ["--max-num-batched-tokens=80"])],
+)
+def test_images_pass_through_stages_of_the_first_replica(tmp_path, name, text, flags):
+    model, shape = save_vision_model(tmp_path, name, **text), (2, "-pp=2", *REPLICAS[1:], *flags)
     with nodes(model, ("decode", shape)) as (leader,), front_of(model, leader) as front:
         messages = [asked(noise(0), "What is in this picture?")]
         reply = front.post("/v1/chat/completions", messages=messages, max_tokens=6, **GREEDY)

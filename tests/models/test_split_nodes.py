@@ -47,7 +47,9 @@ def slow(*case):
     ids=str,
 )
 def test_any_shape_gives_the_whole_models_logits_and_fingerprint(tmp_path, monkeypatch, name, node):
-    model = saved(tmp_path, name)
+    # More ranks than one layer has heads would give other pages, and so another fingerprint.
+    heads = {"num_global_key_value_heads": node.tensor} if name == "gemma4" else {}
+    model = saved(tmp_path, name, **heads)
     split, whole = SplitNode(model, node, monkeypatch), small_engine(model)
     # The replicas' steps differ in size, and the last is soon idle.
     prompts = [[ids(70 - 30 * i + n, seed=n) for n in range(3 - i)] for i in range(node.data)]
