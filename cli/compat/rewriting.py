@@ -117,7 +117,7 @@ def _meaning(known: _Commands, name: str, value: Value, is_own: bool) -> Flags:
 
 def _elsewhere(known: _Commands, name: str, target: str) -> str:
     if name == _REPLICAS:
-        return REPLICAS
+        return f"{REPLICAS}; for replicas that share their experts, add --{_EXPERTS}"
     owners = [command for command, options in known.every.items() if target in options]
     return f"give it to {' or '.join(f'`batonkv {command}`' for command in owners)}"
 

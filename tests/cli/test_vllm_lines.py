@@ -179,6 +179,7 @@ def test_every_flag_that_cannot_be_honoured_is_in_one_message_with_advice():
         ("serve --api-key a b --served-model-name c m", "put MODEL before"),
         ("decode m --tool-call-parser hermes", "give it to `batonkv serve` or `batonkv router`"),
         ("decode m -dp 2", "run more nodes"),
+        ("prefill m -dp 2", "add --enable-expert-parallel"),
     ],
 )
 def test_a_value_that_asks_for_something_else_is_refused(line, said):
