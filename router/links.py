@@ -139,6 +139,8 @@ class NodeLinks:
     def _measure_context(self) -> None:
         """With no decode node up it stays, so that an outage is not blamed on a prompt."""
         contexts = [view.info.context_tokens for view in self.links if view.info.role != "prefill"]
+        if all(view.first_role == "prefill" for view in self.links):  # stand-ins may hold less
+            contexts.append(self.decode_context)
         self.decode_context = max(contexts, default=self.decode_context)
 
     def _deliver(self, link: Link, report: Report) -> None:

@@ -24,6 +24,7 @@ class NodeView:
     def __init__(self, url: str, address: Address, info: NodeInfo, load: Load) -> None:
         self.url, self.address, self.info, self.load = url, address, info, load
         self.boot_id, self.fingerprint = info.boot_id, info.fingerprint.digest()
+        self.first_role = info.role  # before any router changed it
         self.retired = False  # discovery no longer lists it
         self.promised: Counter[bytes] = Counter()  # index keys of the prompts that it is computing
         self.chosen_at = 0  # in placements

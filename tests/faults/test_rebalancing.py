@@ -8,8 +8,9 @@ from random import Random
 import pytest
 
 from batonkv.protocol.generation import Request, Sampling
+from batonkv.protocol.messages import Assign
 from batonkv.router.contract import Caller
-from support.faults.rig import Rig
+from support.faults.rig import Rig, until
 from support.tags import TAG_VOCAB, expected_output
 
 NODES, CONTEXT = 6, 256
@@ -112,6 +113,26 @@ def test_a_borrowed_node_keeps_a_seat_for_prompts_whatever_the_routers():
 
     rig.play(scenario())
     assert most == 3
+
+
+def test_a_small_node_that_stands_in_for_the_last_decode_node_cuts_no_reply_short():
+    rig = Rig(block_size=4, context=64)
+
+    async def scenario():
+        small, decode = rig.boot("prefill", 6), rig.boot("decode", 16)
+        fleet = await rig.router()
+        (link,) = (each for view, each in fleet.nodes.links.items() if view.info == small.info)
+        link.send(Assign("decode"))
+        await until(lambda: link.view.info.role == "decode")
+        rig.crash(decode)
+        await until(lambda: len(fleet.nodes.links) == 1)
+        request = Request(prompt=[1] * 20, sampling=Sampling(max_tokens=30, seed=0))
+        asking = asyncio.create_task(rig.ask(fleet, request))
+        await asyncio.sleep(1)
+        rig.boot("decode", 16, decode.process.host)
+        await asking
+
+    rig.play(scenario())
 
 
 def test_two_routers_follow_a_swing_with_no_change_to_spare():
