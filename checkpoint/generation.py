@@ -8,9 +8,11 @@ from .checkpoint import Checkpoint, eos_ids
 from .files import ModelFiles, read_json
 
 _FILE = "generation_config.json"
+# transformers has no such settings, so a model's own file does not set them here either.
+_ONLY_IF_CHOSEN = "presence_penalty", "frequency_penalty"
 _OVERRIDABLE = [
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
-    *("presence_penalty", "frequency_penalty", "max_new_tokens"),
+    *(*_ONLY_IF_CHOSEN, "max_new_tokens"),
 ]
 
 
@@ -33,6 +35,7 @@ def with_generation_config(
     if limit is not None and (type(limit) is not int or limit < 1):
         raise StartupError(f"the generation config's max_new_tokens is {limit!r}, not a count")
     own = checkpoint.generation_config if origin == "auto" else {}
+    own = {name: value for name, value in own.items() if name not in _ONLY_IF_CHOSEN}
     return replace(
         checkpoint, generation_config=own | chosen, eos_token_ids=eos, max_output_tokens=limit
     )

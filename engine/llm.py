@@ -167,7 +167,7 @@ class LLM(PoolingMethods):
         if self._pooling:
             raise wrong_task("this model", self._pooling.pooling, "generate")
         if not isinstance(params, Sequence):
-            params = [_checked(params or SamplingParams())] * count
+            params = [_checked(params or self.get_default_sampling_params())] * count
         elif len(params) == count:
             params = list(map(_checked, params))
         else:

@@ -7,7 +7,7 @@ from typing import Any
 from ..common.errors import RequestError, StartupError
 from ..text.checked import check_values, convert
 from ..text.logprobs import Logprob, PromptLogprobs, by_token, of_prompt
-from ..text.options import Count, Options, TopLogprobs
+from ..text.options import Count, Options, Penalty, TopLogprobs
 from ..text.reader import Delta
 from ..text.request_builder import Job
 from ..text.vocabulary import Vocabulary
@@ -62,6 +62,8 @@ class SamplingParams(Options, kw_only=True):
     """Checked when it is used. Where a sampling field is None, the model's default applies."""
 
     max_tokens: Count | None = 16
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
     logprobs: TopLogprobs | None = None
     prompt_logprobs: TopLogprobs | None = None
 

@@ -53,8 +53,8 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
     top_p: Share | None = None
     min_p: Share | None = None
     repetition_penalty: RepetitionPenalty | None = None
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_LISTED_TOKENS)] = {}
     bad_words: Annotated[list[BadWord], Meta(max_length=MAX_BAD_WORDS)] = []
     stop: StopString | StopStringList = []
@@ -80,6 +80,8 @@ class SamplingDefaults(Struct, frozen=True, omit_defaults=True):
     top_p: Share = 1.0
     min_p: Share = 0.0
     repetition_penalty: RepetitionPenalty = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
 
     @classmethod
     def of_model(cls, generation_config: dict[str, Any]) -> "SamplingDefaults":

@@ -6,12 +6,15 @@ from batonkv.checkpoint.opening import ModelSettings, open_model
 from batonkv.checkpoint.reading import ConfigOptions
 from batonkv.common.errors import StartupError
 from batonkv.engine import LLM, SamplingParams
+from batonkv.text.options import Options
+from batonkv.text.request_builder import Extras, RequestBuilder
+from batonkv.text.tokenizer import Tokenizer
 from support.families import edited_copy
 
 
 @pytest.fixture(scope="module")
 def model(tiny_model, tmp_path_factory):
-    own = {"temperature": 0.5, "top_k": 7, "max_new_tokens": 2}
+    own = {"temperature": 0.5, "top_k": 7, "max_new_tokens": 2, "presence_penalty": 1.5}
     return edited_copy(
         tiny_model, tmp_path_factory.mktemp("own"), file="generation_config.json", **own
     )
@@ -35,6 +38,21 @@ def test_sampling_defaults_are_the_models_none_or_another_folders(model, tmp_pat
 def test_an_override_that_cannot_be_honoured_is_named(model, override):
     with pytest.raises(StartupError, match=next(iter(override))):
         sampling_of(model, override_generation_config=override)
+
+
+def test_chosen_penalties_hold_unless_a_request_has_its_own(model):
+    def penalties(overrides, **asked):
+        settings = ModelSettings(override_generation_config=overrides)
+        checkpoint = open_model(str(model), settings, "tokenizer")
+        builder = RequestBuilder.of_model(checkpoint, Tokenizer.load(model))
+        (job,) = builder.completions([[5]], Options(**asked), Extras())
+        return job.request.sampling.presence_penalty, job.request.sampling.frequency_penalty
+
+    chosen = {"presence_penalty": 0.5, "frequency_penalty": -1}
+    assert penalties(None) == (0, 0)
+    assert penalties(chosen) == (0.5, -1)
+    assert penalties(chosen, presence_penalty=0) == (0, -1)
+    assert penalties(chosen, use_beam_search=True) == (0, 0)
 
 
 def test_max_new_tokens_limits_every_reply(model):
