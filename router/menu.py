@@ -1,6 +1,6 @@
 """Which model a request's `model` means."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..checkpoint.pooling import wrong_task
@@ -47,14 +47,19 @@ class Menu:
 
     def pick(self, asked: str | None, tasks: Sequence[str] = ()) -> Offer:
         """The model must do one of the `tasks`. With none named, it is the first that does."""
-        able = (o.name for task in tasks for o in self.offers.values() if task in o.model.tasks)
+        able = (o.name for task in tasks for o in self._in_order() if task in o.model.tasks)
         offer = self._named(asked or next(able, None))
         if tasks and set(tasks).isdisjoint(offer.model.tasks):
             raise wrong_task(offer.name, offer.model.checkpoint.pooling, tasks[0])
         return offer
 
+    def _in_order(self) -> Iterator[Offer]:
+        """The folders are read only if no other offer will do: a tenant may have no other."""
+        yield from self.offers.values()
+        yield from self.listed()
+
     def _named(self, asked: str | None) -> Offer:
-        name = asked or next(iter(self.offers), "")
+        name = asked or next((offer.name for offer in self._in_order()), "")
         if offer := self.offers.get(name) or self._in_a_folder(name):
             if self._bill:
                 self._bill.move_to(offer.model.name)

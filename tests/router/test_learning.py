@@ -24,6 +24,7 @@ from batonkv.router.learning import Learner
 from batonkv.router.live_catalog import LiveCatalog
 from batonkv.router.menu import Menu
 from batonkv.router.ownership import owner_of
+from batonkv.router.tenancy.tenant import Tenant
 from batonkv.text.chat import Chat, Message
 from support.fleet import eventually
 from support.models import save_byte_tokenizer, save_tiny_model
@@ -233,6 +234,18 @@ def test_a_rollout_gives_a_learned_model_adapters_that_count_for_it(tiny_model, 
         bill.move_to.assert_called_once_with("m")
         request = Request(prompt=[1], sampling=Mock(), adapter_name="sql")
         assert (await offer.model.fleet.resolver.with_digest(request)).adapter
+
+    run_catalog(tiny_model, scenario)
+
+
+def test_a_tenant_with_only_an_adapter_in_a_folder_need_not_name_it(tiny_model, tmp_path, bundles):
+    save_adapter(tmp_path / "sql", "plain")
+
+    async def scenario(catalog, home_of):
+        bundles["node"] = packed(tiny_model, router_flags=f"--lora-dir={tmp_path}")
+        await home_of(card("m", "m"))
+        menu = Menu(catalog, Mock(tenant=Tenant("team", (), models=frozenset({"sql"}))))
+        assert menu.pick(None).name == menu.pick(None, ["generate"]).name == "sql"
 
     run_catalog(tiny_model, scenario)
 
