@@ -187,7 +187,7 @@ _ADVICE_BY_PREFIX = {
     "video-": MEDIA,
     "spec-": SPECULATION,
     "eplb-": EXPERTS,
-    "mamba-": "no recurrent state is kept; leave it out",
+    "mamba-": "recurrent states are float32, and are cached by themselves; leave it out",
     "ssl-": "TLS takes only --ssl-certfile and --ssl-keyfile; for more, end it at a proxy",
 }
 

@@ -27,7 +27,7 @@ _HAND_OVER_S = 2.0
 
 
 class _WithImages(msgspec.Struct):
-    """A router of release 0.1 cannot read this. It would read a bare request, and drop them."""
+    """A router that knows no images cannot read this. From a bare request it would drop them."""
 
     request_v2: Request | None = None
 
