@@ -3,10 +3,16 @@
 import json
 import re
 import shutil
+from functools import partial
 
+import httpx
 import pytest
 import yaml
 
+from batonkv.checkpoint.pooling import wrong_task
+from batonkv.common.errors import RequestError
+from batonkv.router.api.openai import openai_error
+from batonkv.router.app import ENDPOINTS
 from support.fleet import eventually
 from support.k8s.control_plane import CHART, PATIENCE_S, helm, render
 from support.k8s.manifests import flags_of, pod_of
@@ -107,6 +113,28 @@ def test_with_tenants_alone_the_notes_and_the_test_pod_expect_no_api_key(plane):
     assert "/ready" in script and "/v1" not in script and compile(script, "test", "exec")
 
 
+def test_the_test_pod_passes_where_no_model_generates_but_on_no_other_refusal(monkeypatch):
+    (script,) = render(BASIC)["Pod", "llm-batonkv-test"]["spec"]["containers"][0]["args"]
+
+    def run(error, readiness):
+        def answer(request):
+            if request.url.path == "/ready":
+                return httpx.Response(readiness)
+            return httpx.Response(error.status, json=openai_error(error))
+
+        with monkeypatch.context() as patch:
+            patch.setenv("URL", "http://router.test")
+            client = partial(httpx.Client, transport=httpx.MockTransport(answer))
+            patch.setattr(httpx, "Client", client)
+            exec(script, {})
+
+    only_embeds = wrong_task("org/model", None, "generate")
+    run(only_embeds, 200)
+    for error, readiness in (only_embeds, 503), (RequestError("too long"), 200):
+        with pytest.raises(httpx.HTTPStatusError):
+            run(error, readiness)
+
+
 def test_the_http_route_leads_to_the_service_by_the_paths_that_the_ingress_has():
     objects = render(
         BASIC | INGRESS | ROUTE, "--set=service.port=80,httpRoute.hostnames={*.llm.test}"
@@ -118,6 +146,8 @@ def test_the_http_route_leads_to_the_service_by_the_paths_that_the_ingress_has()
     paths = [match["path"]["value"] for match in rule["matches"]]
     assert paths == [path["path"] for path in ingress["rules"][0]["http"]["paths"]]
     assert "/v1" in paths and not {"/", "/metrics", "/cluster"} & set(paths)
+    for endpoint in ENDPOINTS:
+        assert any(f"{endpoint.path}/".startswith(f"{path}/") for path in paths), endpoint.path
     assert rule["backendRefs"] == [{"name": "llm-batonkv", "port": 80}]
     assert rule["timeouts"] == {"request": "1h"}
 

@@ -105,7 +105,7 @@ http{{ if (.Values.tls).existingSecret }}s{{ end -}}
 
 {{/* Not /metrics, which needs no key, nor /cluster, which shows the pods' addresses. */}}
 {{- define "batonkv.publicPaths" -}}
-/v1 /tokenize /detokenize
+/v1 /tokenize /detokenize /v2/rerank /rerank /score /classify
 {{- end }}
 
 {{/* The keys of the chart's own Secret, between spaces. */}}

@@ -29,7 +29,10 @@ spec:
               headers={"x-api-key": os.environ.get("BATONKV_API_KEY", "none").strip()},
           )
           print(reply.text)
-          assert reply.raise_for_status().json()["usage"]["completion_tokens"]
+          if reply.status_code == 400 and reply.json()["error"]["code"] == "wrong_task":
+              print(http.get("/ready").raise_for_status().text)  # no model generates
+          else:
+              assert reply.raise_for_status().json()["usage"]["completion_tokens"]
           {{- end }}
       env:
         - name: URL
