@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
 from batonkv.common.garbage import settle_memory
 from batonkv.engine import LLM
 from support.models import save_tiny_model
+from support.timeouts import pytest_timeout_set_timer  # noqa: F401
 
 torch.set_num_threads(1)  # its spinning threads crawl beside the processes under test
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
