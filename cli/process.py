@@ -15,7 +15,7 @@ import uvicorn
 import uvloop
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 
-from ..common.errors import StartupError
+from ..common.errors import RankLostError, StartupError
 from ..common.sockets import allow_many_sockets, listen
 from ..common.tls import Tls
 from .connection import HttpConnection
@@ -50,6 +50,9 @@ def run_process(name: str, flags: ProcessFlags, main: Main) -> NoReturn:
             else:
                 print_error(str(error))
             _exit(2)
+        except RankLostError as error:
+            log.error("exiting: %s", error)
+            _exit(1)
         except Exception:
             log.exception("exiting after a failure")
             _exit(1)

@@ -22,6 +22,10 @@ class ImageError(Exception):
     """Why an image cannot be used. The message leaves it to the caller to say which."""
 
 
+class RankLostError(Exception):
+    """Another process of this node has died or is silent, so this one ends too."""
+
+
 class ProtocolError(ConnectionError):
     """A peer sent something that ends its connection."""
 

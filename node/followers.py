@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ..kvtransfer.ranks import OwnRank
 
 _LABELS_AT_ONCE = 2**16
+_NODE_ENDS_S = 1.0
 _Call = KvCall | LoadAdapter | PrepareGrammar
 
 
@@ -160,7 +161,11 @@ async def follow(link: RankLink, engine: "Engine", own: "OwnRank", samples: bool
         link.send(RankAnswer(id))
 
     async def finish(step: Future[StepResult]) -> None:
-        result = await asyncio.wrap_future(step)
+        try:
+            result = await asyncio.wrap_future(step)
+        except RuntimeError:  # if a collective has lost a rank, the leader says which, and leaves
+            await asyncio.sleep(_NODE_ENDS_S)
+            raise
         if samples:
             link.send(Done(result))
 

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any, NoReturn
 
+from ..common.errors import RankLostError
 from ..protocol.connection import Connection
 from ..protocol.messages import Message
 
@@ -37,7 +38,7 @@ class RankLink:
             self.send(Beat())
             await asyncio.sleep(_TICK_S)
             self._silent_s += _TICK_S
-        raise TimeoutError(f"{self.peer} has been silent for {self._timeout_s:g} s")
+        raise RankLostError(f"{self.peer} has been silent for {self._timeout_s:g} s")
 
     async def beat_back(self) -> NoReturn:
         await self.is_beating.wait()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.opening import pinned
-from ...common.errors import StartupError
+from ...common.errors import RankLostError, StartupError
 from ...common.sockets import LOOPBACK, listen
 from ...node.followers import Follower, Meet, link_over
 from ...node.machines import Door, Drain, Ending
@@ -50,11 +50,16 @@ class Leader:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self._workers and (error is None or isinstance(error, StartupError)):
+        # A step's collective can fail before a link shows which rank has left.
+        if self.followers and isinstance(error, ExceptionGroup) and error.subgroup(RuntimeError):
+            await asyncio.wait([self.failure], timeout=_LAST_WORDS_S)
+        elif self._workers and (error is None or isinstance(error, StartupError)):
             for link in self._workers:
                 link.send(Ending(str(error or "")))
             await asyncio.wait(self._workers.values(), timeout=_LAST_WORDS_S)
         self._ranks.kill()
+        if isinstance(error, ExceptionGroup) and self.failure.done():
+            self.failure.result()
 
     async def load(self, checkpoint: Checkpoint, kv_port: int) -> "Engine":
         """Await `failure` beside it."""
@@ -99,7 +104,7 @@ class Leader:
             await follower.listen()
             if not follower.ready.done():  # whoever started it may know why
                 await asyncio.sleep(_LAST_WORDS_S)
-            raise ConnectionResetError(f"rank {rank} is gone")
+            raise RankLostError(f"rank {rank} is gone")
 
         self._watch(hear())
 
@@ -112,7 +117,7 @@ class Leader:
             while isinstance(message := await link.receive(Drain | Ending), Drain):
                 self._stop.set()
             raise StartupError(f"{link.peer}: {message.problem}")
-        raise ConnectionResetError(f"{link.peer} is gone")
+        raise RankLostError(f"{link.peer} is gone")
 
     def _link(self, connection: Connection, peer: str) -> RankLink:
         return RankLink(connection, peer, self._ranks.node.rank_timeout)

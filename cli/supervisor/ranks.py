@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ...checkpoint.adapter import open_adapters
 from ...checkpoint.checkpoint import Checkpoint
-from ...common.errors import StartupError
+from ...common.errors import RankLostError, StartupError
 from ...common.sockets import LOOPBACK, bound_address, listen
 from ...engine.settings import EngineSettings
 from ...kvtransfer.disk.folder import claim_folder
@@ -130,7 +130,7 @@ async def run_rank(child: Child) -> NoReturn:
     if problem:
         raise StartupError(f"{child.name}: {problem}")
     ending = signal.strsignal(-status) if status < 0 else f"status {status}"
-    raise ChildProcessError(f"{child.name} has exited ({ending})")
+    raise RankLostError(f"{child.name} has exited ({ending})")
 
 
 def _is_loopback(host: str) -> bool:

@@ -5,7 +5,7 @@ import logging
 import socket
 from contextlib import suppress
 
-from ...common.errors import StartupError
+from ...common.errors import RankLostError, StartupError
 from ...node.app import ProbedApp
 from ...node.machines import Admit, Drain, Ending, Join, call_leader
 from ...node.rank_link import RankLink
@@ -64,7 +64,7 @@ class Worker:
             while isinstance(message := await link.receive(Drain | Ending), Drain):
                 self._is_leaving = True
         except OSError:
-            raise ConnectionResetError(f"{link.peer} is gone") from None
+            raise RankLostError(f"{link.peer} is gone") from None
         if message.problem:
             raise StartupError(message.problem)
 

@@ -1,5 +1,6 @@
 """A node on two machines: how it starts, hands KV over, and ends."""
 
+import re
 import signal
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -68,6 +69,11 @@ def assert_streams_survive(model, front, leader, fault, replicas=("",), length=4
     assert front.metric("batonkv_resumes_total") > 0
 
 
+def assert_last_words(process, cause):
+    assert "Traceback" not in process.log()
+    assert re.search(f"exiting: ({cause})", process.log())
+
+
 def test_two_machines_are_one_node_until_a_worker_is_killed(model, spare):
     with two_machines(model, spare) as (front, leader, worker):
         assert_greedy(model, ids(70, seed=9), token_ids(front.complete(ids(70, seed=9), 20)))
@@ -82,6 +88,7 @@ def test_two_machines_are_one_node_until_a_worker_is_killed(model, spare):
         assert_streams_survive(model, front, leader, worker.kill)
         assert leader.process.wait() == 1
         assert_all_end(everyone)
+        assert_last_words(leader, "(machine|rank) 1 is gone")
 
 
 def test_a_frozen_rank_ends_the_node_and_is_killed(model, spare):
@@ -90,9 +97,23 @@ def test_a_frozen_rank_ends_the_node_and_is_killed(model, spare):
         try:
             assert_streams_survive(model, front, leader, worker.children()[0].suspend)
             assert (leader.process.wait(), worker.process.wait()) == (1, 1)
-            assert "rank 1 has been silent for 4 s" in leader.log()
+            assert_last_words(leader, "rank 1 has been silent for 4 s")
+            assert_last_words(worker, "machine 0 is gone")
         finally:
             assert_all_end(everyone)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("killed", [0, 1], ids=["leader", "worker's rank"])
+def test_a_rank_that_is_lost_in_a_collective_leaves_no_traceback(model, spare, killed):
+    with two_machines(model, spare, "-pp=1", "-tp=2") as (front, leader, worker):
+        everyone = processes_of([leader, worker])
+        victim = worker.children()[0] if killed else leader
+        assert_streams_survive(model, front, leader, victim.kill)
+        assert_all_end(everyone)
+        assert_last_words(worker, "machine 0 is gone|rank 1 has exited")
+        if killed:
+            assert_last_words(leader, "(machine|rank) 1 is gone")
 
 
 @pytest.mark.real
