@@ -16,6 +16,7 @@ _NO_DRAW = -1
 _ANY_DRAW = SampleRequest(Sampling(max_tokens=1, seed=0, temperature=0), choice=0, position=0)
 _PAGE_BYTES = 4
 
+_BlockEdit = tuple[int, list[int]]  # how many to keep, and what follows them
 _Span = tuple[int, bytes]
 _SpanEdit = tuple[int, int, int, bytes]  # its first block; the old bytes from and to; new ones
 
@@ -24,10 +25,11 @@ class _Changes(Struct, array_like=True):
     step: Step  # without its chunks' blocks, draws and spans
     positions: list[int] = []  # of each chunk's draw
     # The rest are by chunk.
-    blocks: dict[int, tuple[int, list[int]]] = {}  # how many to keep, and what follows them
+    blocks: dict[int, _BlockEdit] = {}
     spans: dict[int, list[_SpanEdit]] = {}
     draws: dict[int, SampleRequest] = {}  # a sequence's first, without its history
     histories: dict[int, list[int]] = {}  # what follows the tokens that were sent before
+    drafter_blocks: dict[int, _BlockEdit] = {}
 
 
 class _Known(Struct):
@@ -45,12 +47,13 @@ class StepWriter:
     def __init__(self, with_draws: bool) -> None:
         """`with_draws` if one of the readers is the rank that samples."""
         self._with_draws, self._known = with_draws, Recent[_Known]()
+        self._drafted = Recent[_Known]()
         self._encode = msgspec.msgpack.Encoder().encode
 
     def write(self, step: Step) -> bytes:
         self._known.next_step()
         bare, none = list[Chunk](), list[int]()
-        changes = _Changes(replace(step, chunks=bare))
+        changes = _Changes(replace(step, chunks=bare, drafter=[]))
         for row, chunk in enumerate(step.chunks):
             known = self._known.get(chunk.sequence) or self._known.put(chunk.sequence, _Known())
             if chunk.blocks is not known.blocks:  # a table is replaced, and never changed
@@ -69,12 +72,19 @@ class StepWriter:
                     known.history_len = len(draw.history)
             changes.positions.append(draw.position if draw else _NO_DRAW)
             bare.append(replace(chunk, blocks=none, draw=None, places=places))
+        self._drafted.next_step()
+        for row, chunk in enumerate(step.drafter):
+            known = self._drafted.get(chunk.sequence) or self._drafted.put(chunk.sequence, _Known())
+            if chunk.blocks is not known.blocks:
+                changes.drafter_blocks[row] = _block_edit(known, chunk.blocks)
+            changes.step.drafter.append(replace(chunk, blocks=none))
         return self._encode(changes)
 
 
 class StepReader:
     def __init__(self, samples: bool) -> None:
         self._samples, self._known = samples, Recent[_Known]()
+        self._drafted = Recent[_Known]()
         self._decode = msgspec.msgpack.Decoder(_Changes).decode
 
     def read(self, data: bytes) -> Step:
@@ -83,9 +93,7 @@ class StepReader:
         for row, chunk in enumerate(changes.step.chunks):
             known = self._known.get(chunk.sequence) or self._known.put(chunk.sequence, _Known())
             if row in changes.blocks:
-                kept, more = changes.blocks[row]
-                known.blocks = known.blocks[:kept]  # a step in flight may still have the old list
-                known.blocks += more
+                known.blocks = _edited_blocks(known.blocks, changes.blocks[row])
             chunk.blocks = known.blocks
             if chunk.places:
                 if row in changes.spans:
@@ -94,10 +102,16 @@ class StepReader:
                 chunk.places.spans = known.spans
             if changes.positions[row] != _NO_DRAW:
                 chunk.draw = _draw(changes, row, known) if self._samples else _ANY_DRAW
+        self._drafted.next_step()
+        for row, chunk in enumerate(changes.step.drafter):
+            known = self._drafted.get(chunk.sequence) or self._drafted.put(chunk.sequence, _Known())
+            if row in changes.drafter_blocks:
+                known.blocks = _edited_blocks(known.blocks, changes.drafter_blocks[row])
+            chunk.blocks = known.blocks
         return changes.step
 
 
-def _block_edit(known: _Known, blocks: list[int]) -> tuple[int, list[int]]:
+def _block_edit(known: _Known, blocks: list[int]) -> _BlockEdit:
     """Mostly a table has only grown. Comparing shows that without touching its numbers."""
     old, known.blocks = known.growing, blocks
     kept = len(old)
@@ -109,6 +123,13 @@ def _block_edit(known: _Known, blocks: list[int]) -> tuple[int, list[int]]:
         if old != blocks:
             old[:], kept = blocks, 0
     return kept, blocks[kept:]
+
+
+def _edited_blocks(before: list[int], edit: _BlockEdit) -> list[int]:
+    kept, more = edit
+    blocks = before[:kept]  # a step in flight may still have the old list
+    blocks += more
+    return blocks
 
 
 def _span_edit(before: _Span, after: _Span) -> _SpanEdit:

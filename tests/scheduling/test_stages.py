@@ -3,11 +3,14 @@
 from collections import Counter
 from random import Random
 
+import pytest
+
 from batonkv.bench.step_messages import streams
 from batonkv.cache import states
 from batonkv.engine.execution.changes import StepReader, StepWriter
 from batonkv.scheduling.step import PENDING
 from support.driver import Driver, tokens
+from support.tag_drafter import DraftedTagModel
 from support.tags import GROUP_KINDS, random_groups
 
 
@@ -86,3 +89,27 @@ def test_a_message_does_not_grow_with_the_context():
         return sum(sizes[1:]) / 32
 
     assert mean_bytes(32_000) < 1.2 * mean_bytes(300) < 16 * 40
+
+
+def drafting(kind, num_blocks):
+    driver = Driver(num_blocks, 2, speculative_tokens=3, drafter=kind, drafter_context=1024)
+    driver._model = DraftedTagModel(num_blocks, driver.settings)
+    return as_a_rank_gets_them(driver)
+
+
+@pytest.mark.parametrize("kind", ["small model", "head"])
+def test_a_drafters_tables_come_through_a_preemption(kind):
+    driver = drafting(kind, num_blocks=64)
+    for seed in range(4):
+        driver.submit(tokens(20, seed % 2), 80)
+    driver.finish()
+    assert driver.scheduler.preemptions and driver.scheduler.drafter.accepted
+
+
+@pytest.mark.parametrize("kind", ["small model", "head"])
+def test_a_drafters_tables_are_sent_once(kind):
+    driver, writer = drafting(kind, num_blocks=256), StepWriter(with_draws=True)
+    driver.submit(tokens(300), 100)
+    written = [(step, writer.write(step)) for step in iter(driver.step, None)]
+    first, *later = (len(message) for step, message in written if step.drafter)
+    assert max(later) < 150 < first  # 150 blocks take at least a byte each
