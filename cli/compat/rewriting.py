@@ -24,7 +24,7 @@ _SHAPES: dict[str, Shape] = {
 # Such a vLLM server waits for another project's router to pair it, in a protocol that we lack.
 _HALF_OF_A_SPLIT = "kv-transfer-config", "kv-transport"
 _EXPERTS, _REPLICAS = "enable-expert-parallel", "data-parallel-size"
-_DRAFTER = "speculative-config"
+_DRAFTER, _NGRAMS = "speculative-config", "speculative-tokens"
 _RUN_THE_ROLES = "run `batonkv prefill` and `batonkv decode` behind `batonkv router`"
 
 
@@ -68,8 +68,8 @@ def rewritten(
     has_replicas = line.flags.get(_EXPERTS) is True or (
         _REPLICAS in known.own and _EXPERTS not in known.own
     )
-    # `check` and `plan` have no other flag for n-grams.
-    keeps_config = _DRAFTER in known.own and "speculative-tokens" not in known.own
+    # `check` and `plan` have no other flag for n-grams, and one that is given must not be replaced.
+    keeps_config = _DRAFTER in known.own and (_NGRAMS not in known.own or _NGRAMS in line.flags)
     is_own = {_REPLICAS: has_replicas, _DRAFTER: keeps_config}
     flags: Flags = dict(defaults or {})
     added_keys: Flags = {}

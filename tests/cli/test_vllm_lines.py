@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.main import get_command
 
+from batonkv.checkpoint.speculation import read_speculation
 from batonkv.cli.compat.rewriting import rewritten
 from batonkv.cli.compat.table import ANY, TABLE
 from batonkv.cli.compat.translations import TRANSLATIONS
@@ -146,6 +147,15 @@ def test_the_model_is_found_beside_a_row_of_values(line):
 @pytest.mark.parametrize("spelling", ["fp8", "fp8_e4m3"])
 def test_fp8_kv_has_both_of_its_names(spelling):
     assert meaning(f"serve m --kv-cache-dtype {spelling}")["kv_cache_dtype"] == "fp8"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("command", ["serve", "decode"])
+def test_neither_flag_for_ngrams_replaces_the_other(command, order):
+    flags = ["-sc.method ngram", "--speculative-tokens 7"][::order]
+    found = meaning(f"{command} m {' '.join(flags)}")
+    with pytest.raises(StartupError, match="give only one of the two"):
+        read_speculation(found["speculative_config"], found["speculative_tokens"])
 
 
 def test_every_flag_that_cannot_be_honoured_is_in_one_message_with_advice():
