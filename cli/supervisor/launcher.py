@@ -64,8 +64,9 @@ def launch(
 
     nodes = []
     for model in planned:
-        for index, arguments in enumerate(model.nodes):
-            quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} if index else {}  # one download is shared
+        for arguments in model.nodes:
+            # One download is shared. The last node shows it, since it also needs any drafter.
+            quiet = {} if arguments is model.nodes[-1] else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
             nodes.append(Child(arguments[0], arguments, environment | quiet, listen(LOOPBACK, 0)))
     public = replace(router, api_key=None, response_store=None, startup_wait=1e9)
     arguments = [

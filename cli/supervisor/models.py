@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from hashlib import sha256
 
 from ...checkpoint.opening import open_model, pinned
+from ...checkpoint.speculation import read_speculation
 from ...common.errors import StartupError
 from ...common.machine import usable_cores
 from ...common.sockets import LOOPBACK
@@ -53,7 +54,7 @@ def plan_models(models: Mapping[str, ServeGroups]) -> list[PlannedModel]:
             node = replace(node, disk_cache_dir=node.disk_cache_dir / own)
         engine = replace(engine, threads=engine.threads or threads, node_count=all_ranks)
         for role in _roles(counts):
-            placed = replace(engine, node_index=first_rank)
+            placed = replace(_in_role(role, engine, router), node_index=first_rank)
             commands.append([role, *as_arguments(source, process, placed, node), "--", model])
             first_rank += node.parallelism.local_ranks
         flags = as_arguments(*without((source, process, router), ROUTER_WIDE))
@@ -78,6 +79,14 @@ def _open(model: str, groups: ServeGroups, has_company: bool) -> tuple[ServeGrou
         counts, node = without((counts, node), {"prefill", *(f.name for f in fields(ShapeFlags))})
     settled = counts, pinned(source, checkpoint), process, engine, node, router
     return settled, not checkpoint.pooling
+
+
+def _in_role(role: str, engine: EngineFlags, router: RouterFlags) -> EngineFlags:
+    """A drafter's weights and KV would only take memory from a node that stays a prefill node."""
+    speculation = read_speculation(engine.speculative_config, engine.speculative_tokens)
+    if role == "prefill" and not router.rebalance and speculation and speculation.method != "ngram":
+        return replace(engine, speculative_config=None)
+    return engine
 
 
 def _roles(counts: NodeCounts) -> list[str]:

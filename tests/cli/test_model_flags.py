@@ -79,3 +79,21 @@ def test_the_nodes_of_all_models_share_out_the_gpus_and_keep_their_disk_caches(
     with pytest.raises(StartupError, match="other: --max-model-len 9999 is past"):
         own = [shlex.join([models[1], "--max-model-len=9999"])]
         plan_models(for_each_model(models, own, groups()))
+
+
+@pytest.mark.parametrize(
+    ("flags", "drafting"),
+    [
+        ({"speculative_config": {"model": "small"}}, ["decode"]),
+        ({"speculative_config": {"method": "mtp"}}, ["decode"]),
+        ({"speculative_config": {"model": "small"}, "rebalance": True}, ["prefill", "decode"]),
+        ({"speculative_config": {"method": "ngram"}}, ["prefill", "decode"]),
+        ({"speculative_tokens": 3}, ["prefill", "decode"]),
+    ],
+)
+def test_a_prefill_node_gets_a_drafters_weights_only_if_it_may_change_role(
+    tiny_model, flags, drafting
+):
+    (planned,) = plan_models({str(tiny_model): groups(prefill=1, **flags)})
+    roles = [role for role, *words in planned.nodes for w in words if w.startswith("--speculative")]
+    assert roles == drafting
