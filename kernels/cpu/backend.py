@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
 _ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "relu2": 0}
 
+_CACHED_BYTES = 2**18  # they fit a core's own cache
+
 
 class PackedMatrix(NamedTuple):
     """`Matrix` in kernels.h."""
@@ -74,30 +76,34 @@ class CpuBackend(Backend[PackedMatrix]):
             split = split.view(torch.int32)
         panels = split.permute(3, 0, 2, 4, 1)
         length, gap = panels[0].numel(), self.library.stream_gap_bytes // panels.itemsize
-        packed = torch.empty(streams, length + gap, dtype=panels.dtype)
-        packed[:, :length].view(panels.shape).copy_(panels)
-        packed[:, length:] = 0
-        plain = PackedMatrix(packed, bias, _DTYPES[dtype], outputs, inputs)
         compresses = self._compresses and dtype == torch.bfloat16
-        compressed = self._compressed(plain, len(split)) if compresses else None
-        return compressed or plain._replace(panels=self._kept(packed))
+        # Huge pages also for a passing copy: small ones take longer to fault in than to fill.
+        memory = HugePages() if compresses else self._memory
+        packed = memory.zeros((streams, length + gap), panels.dtype)
+        # Each stream takes a little of every cache line, so go a few panels at a time.
+        count = max(_CACHED_BYTES // split[0].nbytes, 1)
+        places = packed[:, :length].view(panels.shape)
+        for place, some in zip(places.split(count, 1), panels.split(count, 1), strict=True):
+            place.copy_(some)
+        plain = PackedMatrix(packed, bias, _DTYPES[dtype], outputs, inputs)
+        return self._compressed(plain, len(split)) if compresses else plain
 
-    def _compressed(self, plain: PackedMatrix, panels: int) -> PackedMatrix | None:
+    def _compressed(self, plain: PackedMatrix, panels: int) -> PackedMatrix:
         """The same weights in 12 bits each, as matrix.h describes, if few are outliers."""
         bits = plain.panels.view(torch.int16).flatten()
         sample = bits[:: len(bits) // 2**16 | 1]
         exponents = (sample >> 7 & 255).bincount(minlength=256)
         lowest = int(exponents.unfold(0, 16, 1).sum(dim=1).argmax())
-        folded = torch.empty_like(plain.panels[: len(plain.panels) * 3 // 4])
+        room = self._memory.zeros(plain.panels.shape, plain.panels.dtype)
         most = len(bits) // 256
         outliers = torch.empty(most + 1, dtype=torch.int64)
         starts = torch.empty(panels + 1, dtype=torch.int64)
-        arguments = folded, outliers, starts, most, lowest, *plain
+        arguments = room, outliers, starts, most, lowest, *plain
         self.library.run_once(Call("compress", panels, arguments))
         if (count := int(starts[-1])) > most:
-            return None
+            return plain._replace(panels=room.copy_(plain.panels))
         return plain._replace(
-            panels=self._kept(folded),
+            panels=self._memory.shrink(room, len(room) * 3 // 4),
             outliers=self._kept(outliers[: count + 1]),
             outlier_starts=self._kept(starts),
             lowest_exponent=lowest,

@@ -21,16 +21,26 @@ class HugePages:
 
     def __init__(self) -> None:
         self._region: mmap.mmap | None = None
-        self._offset = 0
+        self._offset = self._last_address = 0
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         count = math.prod(shape)
-        size = -(-count * dtype.itemsize // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        size = _aligned(count * dtype.itemsize)
         if self._region is None or self._offset + size > len(self._region):
             self._region, self._offset = _map(max(size, _REGION_BYTES))
         tensor = torch.frombuffer(self._region, dtype=dtype, count=count, offset=self._offset)
-        self._offset += size
+        self._offset, self._last_address = self._offset + size, tensor.data_ptr()
         return tensor.view(*shape)
+
+    def shrink(self, tensor: Tensor, rows: int) -> Tensor:
+        """Its first rows. The others, which must not have been written, are handed out again."""
+        if tensor.data_ptr() == self._last_address:
+            self._offset -= _aligned(tensor.nbytes) - _aligned(tensor[:rows].nbytes)
+        return tensor[:rows]
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
 
 
 def _map(size: int) -> tuple[mmap.mmap, int]:

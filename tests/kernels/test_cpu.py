@@ -16,6 +16,7 @@ from batonkv.kernels import cpu
 from batonkv.kernels.backend import SamplingBatch
 from batonkv.kernels.cpu.backend import CpuBackend
 from batonkv.kernels.cpu.library import INSTRUCTION_SETS, runnable_libraries
+from batonkv.kernels.cpu.memory import HugePages
 from batonkv.kernels.reference import ReferenceBackend
 from batonkv.kernels.selfcheck import KernelUses, check_kernels
 from support.batches import blank_batch, scattered_batch, scattered_kv, staged
@@ -127,6 +128,15 @@ def assert_holds_every_bit(backend, matrix, weight):
 def test_a_compressed_matrix_holds_every_bit(backend, scale):
     weight = with_outliers([0, -0.0, 1e-40, -1e-20, 3e38, -torch.inf, torch.nan], scale)
     assert_holds_every_bit(backend, compressed(backend, weight), weight)
+
+
+def test_what_a_tensor_gives_up_goes_to_the_next_unless_another_lies_between():
+    memory = HugePages()
+    first = memory.shrink(memory.zeros([4, 4096], torch.uint8), 3)
+    second, third = (memory.zeros([4, 4096], torch.uint8) for _ in range(2))
+    memory.shrink(second, 3)
+    starts = [each.data_ptr() for each in (first, second, third, memory.zeros([1], torch.uint8))]
+    assert [(start - starts[0]) / 4096 for start in starts] == [0, 3, 7, 11]
 
 
 def test_a_matrix_with_many_outliers_is_kept_whole(backend):
