@@ -1,11 +1,13 @@
 """From a model's name, and the settings that go with it, to its checkpoint."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
+from ..common.errors import StartupError
 from .checkpoint import Checkpoint
-from .files import ModelFiles
+from .files import ModelFiles, weight_files
 from .generation import with_generation_config
 from .pooling import MODULES_FILE, Convert, Runner, is_pooling, read_pooling
 from .quantization import MODELOPT_FILE
@@ -92,6 +94,15 @@ def pinned(settings: _Settings, checkpoint: Checkpoint) -> _Settings:
     """Settings by which another process opens the same files, even if a branch has moved."""
     commit = checkpoint.folder.name  # of a snapshot; a plain folder has no use for it
     return replace(settings, revision=commit, tokenizer=str(checkpoint.tokenizer_folder))
+
+
+def folder_if_complete(model: str, checkpoint: Checkpoint) -> str:
+    """The MODEL for another process. Given a folder, that need not import the hub's client."""
+    has_more_weights = checkpoint.pooling and checkpoint.pooling.dense
+    with suppress(StartupError):  # beside a .bin, the hub may have safetensors
+        if weight_files(checkpoint.folder)[0].suffix == ".safetensors" and not has_more_weights:
+            return str(checkpoint.folder)
+    return model
 
 
 def _own_tokenizer(model: str, settings: ModelSettings) -> ModelFiles | None:

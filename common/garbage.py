@@ -2,6 +2,8 @@
 
 import ctypes
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def collect_seldom() -> None:
@@ -10,6 +12,17 @@ def collect_seldom() -> None:
     A step of many streams would set off several too, and every few steps a full one.
     """
     gc.set_threshold(50_000)
+
+
+@contextmanager
+def lasting() -> Iterator[None]:
+    """For a large import. No collection walks what it makes, then or later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def settle_memory() -> None:

@@ -67,6 +67,7 @@ def test_every_folder_of_source_is_packaged():
         (["cli.main", "cli.supervisor.launcher", "cli.run_router", "router.fleet"], {"torch"}),
         (["cli.run_router", "router.app"], {"batonkv.router.tracing", "opentelemetry.sdk", "grpc"}),
         (["cli.run_router", "router.app"], {"batonkv.router.stored", "redis", "PIL"}),
+        (["cli.main", "cli.supervisor.launcher"], {"httpx", "numpy"}),
         (["cli.run_node"], {"torch", "fastapi"}),
         (PURE_CORES, {"torch", "asyncio", "socket"}),
     ],

@@ -10,10 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-import httpx
-
 from ...common.errors import StartupError
-from ...common.http import peer_client
 from ...common.sockets import LOOPBACK, http_url, listen, local_host
 from ...protocol.connection import SECRET_VARIABLE
 from ..flags import (
@@ -152,6 +149,10 @@ class _Launcher:
     async def _greet(
         self, chat_log: LogRelay | None, names: list[str], api_key: str | None
     ) -> None:
+        import httpx  # only now that the children have started: it is slow to load
+
+        from ...common.http import peer_client
+
         url = _url(self._router, self._scheme)
         # The port is our own, and the certificate names the address that clients use, not this one.
         async with peer_client(timeout_s=60, base_url=url, verify=False) as http:

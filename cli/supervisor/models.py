@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from hashlib import sha256
 
-from ...checkpoint.opening import open_model, pinned
+from ...checkpoint.checkpoint import Checkpoint
+from ...checkpoint.opening import folder_if_complete, open_model, pinned
 from ...checkpoint.speculation import read_speculation
 from ...common.errors import StartupError
 from ...common.machine import usable_cores
@@ -29,10 +30,10 @@ class PlannedModel:
 
 
 def plan_models(models: Mapping[str, ServeGroups]) -> list[PlannedModel]:
-    opened, generates = {}, {}
+    opened, checkpoints = {}, {}
     for model, groups in models.items():
         with blaming(model, models):
-            opened[model], generates[model] = _open(model, groups, has_company=len(models) > 1)
+            opened[model], checkpoints[model] = _open(model, groups, has_company=len(models) > 1)
     nodes = [node for counts, *_, node, _ in opened.values() for _ in _roles(counts)]
     threads = max(usable_cores() // len(nodes), 1)
     all_ranks = sum(node.parallelism.local_ranks for node in nodes)
@@ -49,16 +50,18 @@ def plan_models(models: Mapping[str, ServeGroups]) -> list[PlannedModel]:
     first_rank = 0
     for model, (counts, source, process, engine, node, router) in opened.items():
         name, commands = (process.served_model_name or [model])[0], []
+        place = folder_if_complete(model, checkpoints[model])
         if planned and node.disk_cache_dir:  # or a restart would hand it another model's blocks
             own = f"model-{sha256(name.encode(errors='replace')).hexdigest()[:16]}"
             node = replace(node, disk_cache_dir=node.disk_cache_dir / own)
         engine = replace(engine, threads=engine.threads or threads, node_count=all_ranks)
         for role in _roles(counts):
             placed = replace(_in_role(role, engine, router), node_index=first_rank)
-            commands.append([role, *as_arguments(source, process, placed, node), "--", model])
+            commands.append([role, *as_arguments(source, process, placed, node), "--", place])
             first_rank += node.parallelism.local_ranks
         flags = as_arguments(*without((source, process, router), ROUTER_WIDE))
-        planned.append(PlannedModel(name, commands, shlex.join([model, *flags]), generates[model]))
+        generates = not checkpoints[model].pooling
+        planned.append(PlannedModel(name, commands, shlex.join([model, *flags]), generates))
     return planned
 
 
@@ -67,7 +70,7 @@ def as_child(process: ProcessFlags) -> ProcessFlags:
     return replace(process, host=LOOPBACK, redis_url=None)
 
 
-def _open(model: str, groups: ServeGroups, has_company: bool) -> tuple[ServeGroups, bool]:
+def _open(model: str, groups: ServeGroups, has_company: bool) -> tuple[ServeGroups, Checkpoint]:
     """The nodes fetch the weights, since only they can tell whether the model will run."""
     counts, source, process, engine, node, router = groups
     checkpoint = open_model(model, source, "tokenizer")
@@ -77,8 +80,7 @@ def _open(model: str, groups: ServeGroups, has_company: bool) -> tuple[ServeGrou
     process = replace(as_child(process), host=host, served_model_name=names)
     if checkpoint.pooling and has_company:  # these two are meant for the models that generate
         counts, node = without((counts, node), {"prefill", *(f.name for f in fields(ShapeFlags))})
-    settled = counts, pinned(source, checkpoint), process, engine, node, router
-    return settled, not checkpoint.pooling
+    return (counts, pinned(source, checkpoint), process, engine, node, router), checkpoint
 
 
 def _in_role(role: str, engine: EngineFlags, router: RouterFlags) -> EngineFlags:

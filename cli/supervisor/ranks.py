@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 from ...checkpoint.adapter import open_adapters
 from ...checkpoint.checkpoint import Checkpoint
 from ...common.errors import RankLostError, StartupError
+from ...common.garbage import lasting
 from ...common.sockets import LOOPBACK, bound_address, listen
 from ...engine.settings import EngineSettings
 from ...kvtransfer.disk.folder import claim_folder
@@ -65,7 +66,8 @@ class RankGroup:
             self.node = replace(node, disk_cache_dir=own)
 
     def open(self) -> Checkpoint:
-        from ...engine.opening import open_for_engine  # torch takes seconds; probes must not wait
+        with lasting():  # only now: torch takes seconds, and probes must not wait
+            from ...engine.opening import open_for_engine
 
         return open_for_engine(self.model, self.source, self._settings(), self.node.parallelism)
 

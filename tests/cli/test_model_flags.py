@@ -97,3 +97,10 @@ def test_a_prefill_node_gets_a_drafters_weights_only_if_it_may_change_role(
     (planned,) = plan_models({str(tiny_model): groups(prefill=1, **flags)})
     roles = [role for role, *words in planned.nodes for w in words if w.startswith("--speculative")]
     assert roles == drafting
+
+
+def test_a_node_gets_the_folder_of_a_cached_model_and_keeps_its_name(tiny_model, monkeypatch):
+    monkeypatch.setattr("batonkv.checkpoint.hub.HubRepo.fetch", lambda *_: tiny_model)
+    [planned] = plan_models(for_each_model(["some/name"], [], groups()))
+    [line] = planned.nodes
+    assert line[-1] == str(tiny_model) and "--served-model-name=some/name" in line

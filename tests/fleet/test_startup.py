@@ -47,6 +47,17 @@ def test_a_bad_flag_is_one_line(tiny_model, arguments, named):
     assert named in error_of(*arguments, tiny_model)
 
 
+def test_a_plain_node_loads_no_large_library_that_it_has_no_use_for(tiny_model):
+    with Process("node", tiny_model, env={"PYTHONPROFILEIMPORTTIME": "1"}) as plain:
+        loaded = re.findall(r"^import time:.*\| +(\S+)$", plain.wait_ready().log(), re.MULTILINE)
+    assert "torch" in loaded
+    unwanted = (
+        *("transformers", "huggingface_hub", "torch._dynamo", "torch._inductor", "sympy"),
+        *("triton", "nixl", "PIL", "fastapi", "httpx", "aiohttp", "redis", "opentelemetry"),
+    )
+    assert not [name for name in loaded if name.startswith(unwanted)]
+
+
 def test_a_router_says_which_node_it_cannot_reach(tiny_model):
     url = f"http://127.0.0.1:{free_port()}"
     with Process("router", tiny_model, "--node", url) as front:
