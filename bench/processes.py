@@ -25,23 +25,29 @@ def free_port() -> int:
 
 
 @asynccontextmanager
-async def running(*arguments: object) -> AsyncIterator[str]:
-    """The URL of a `batonkv` command, once it is ready."""
+async def running(*arguments: object, limit_s: float = 600) -> AsyncIterator[str]:
+    """The URL of a `batonkv` command, once it is ready. It has `limit_s` for that, and to stop."""
     port = free_port()
     command = sys.executable, "-P", "-m", "batonkv.cli", *map(str, arguments), f"--port={port}"
     with tempfile.TemporaryFile("w+") as log:
+
+        def failure(what: str) -> StartupError:
+            log.seek(0)
+            return StartupError(f"batonkv {arguments[0]} {what}: {log.read()[-500:]}")
+
         process = await asyncio.create_subprocess_exec(*command, stdout=log, stderr=log)
         try:
-            while not await _is_ready(url := f"http://{HOST}:{port}"):
-                if process.returncode is not None:
-                    log.seek(0)
-                    raise StartupError(f"batonkv {arguments[0]} exited: {log.read()[-500:]}")
-                await asyncio.sleep(0.1)
+            try:
+                async with asyncio.timeout(limit_s):
+                    while not await _is_ready(url := f"http://{HOST}:{port}"):
+                        if process.returncode is not None:
+                            raise failure("exited")
+                        await asyncio.sleep(0.05)
+            except TimeoutError:
+                raise failure(f"was not ready in {limit_s:g} s") from None
             yield url
         finally:
-            with suppress(ProcessLookupError):
-                process.terminate()
-            await process.wait()
+            await _stop(process, limit_s)
 
 
 async def get(url: str) -> str:
@@ -66,6 +72,13 @@ def samples(metrics: str, name: str, labels: dict[str, str]) -> list[float]:
 async def _is_ready(url: str) -> bool:
     try:
         await get(f"{url}/ready")
-    except aiohttp.ClientError:
+    except (aiohttp.ClientError, TimeoutError):
         return False
     return True
+
+
+async def _stop(process: asyncio.subprocess.Process, limit_s: float) -> None:
+    for end in process.terminate, process.kill:
+        with suppress(ProcessLookupError, TimeoutError):
+            end()
+            await asyncio.wait_for(process.wait(), limit_s)

@@ -1,7 +1,10 @@
 """The paper's claims, and that each timed benchmark still runs. No time is judged here."""
 
+import asyncio
 import json
+import socket
 
+import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -16,11 +19,14 @@ from batonkv.bench import (
     paper,
     pipeline,
     placement,
+    processes,
     router,
     scheduling,
+    start_up,
     step_messages,
     transfer,
 )
+from batonkv.common.errors import StartupError
 from batonkv.protocol.generation import Request, Sampling
 from support.programs import program
 
@@ -93,6 +99,25 @@ def test_the_benchmark_of_one_stream_runs(capsys, model_type):
 def test_the_pipeline_benchmark_runs(tiny_model, capsys):
     pipeline.main(str(tiny_model), scale=0.1, rounds=1)
     assert "2 stages" in capsys.readouterr().out
+
+
+@pytest.mark.real
+def test_the_start_up_benchmark_runs(tiny_model, capsys):
+    start_up.main(str(tiny_model), repeats=1)
+    assert "to its first token" in capsys.readouterr().out
+
+
+def test_a_process_that_never_gets_ready_is_given_up_and_ended(tiny_model):
+    async def start(mute_node):
+        url = f"http://127.0.0.1:{mute_node.getsockname()[1]}"
+        async with processes.running("router", tiny_model, "--node", url, limit_s=0.3):
+            pytest.fail("it has no node")
+
+    others = set(psutil.Process().children())
+    error = pytest.raises(StartupError, match=r"batonkv router was not ready in 0\.3 s")
+    with socket.create_server(("127.0.0.1", 0)) as mute_node, error:
+        asyncio.run(start(mute_node))
+    assert set(psutil.Process().children()) <= others
 
 
 @pytest.mark.real
