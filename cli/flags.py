@@ -218,6 +218,15 @@ class NodeFlags(ParallelFlags):
     max_queued_requests: Annotated[
         int, Option(min=1, help="Requests that may wait on each node. Past it, clients get 429.")
     ] = 1024
+    stream_gap: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=3600,
+            help="Seconds between a stream's tokens to aim for beside prompts. 0: no limit. "
+            "Default: 0.12, or four steps without prompts if that is longer.",
+        ),
+    ] = None
     step_timeout: Annotated[
         float, Option(min=1, help="Seconds after which a step counts as hung, and the node exits.")
     ] = 120.0

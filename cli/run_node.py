@@ -167,6 +167,7 @@ def _node_settings(role: Role, model: str, process: ProcessFlags, node: NodeFlag
         disk_cache_gib=node.disk_cache_gib,
         max_queued=node.max_queued_requests,
         step_timeout_s=node.step_timeout,
+        stream_gap_s=node.stream_gap,
         grace_s=process.shutdown_timeout,
         tls=cluster_tls(process),
         adapter_folder=AdapterFolder(process.lora_dir) if process.lora_dir else None,

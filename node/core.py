@@ -28,6 +28,7 @@ from ..protocol.messages import (
     Source,
     ToNode,
 )
+from ..scheduling.pace import Pacer
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Sequence, State
 from ..scheduling.settings import SchedulerSettings
@@ -50,8 +51,9 @@ class NodeCore:
         tier_blocks: int = 0,
         disk_blocks: int = 0,
         adapters: Collection[str] = (),
+        pacer: Pacer | None = None,
     ) -> None:
-        self.scheduler = Scheduler(limits)
+        self.scheduler = Scheduler(limits, pacer)
         self.store = BlockStore(self.scheduler.pool, tier_blocks, disk_blocks)
         self.holder = Holder(self.store, fetching, self.scheduler.cache.tails)
         self.receiver = Receiver(self.scheduler, wire, fetching)

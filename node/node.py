@@ -23,6 +23,7 @@ from ..protocol.groups import pages_a_block
 from ..protocol.images import IMAGES
 from ..protocol.messages import Address, Generate, ToNode, Watch
 from ..protocol.transfer import Settle, Want
+from ..scheduling.pace import Pacer
 from .adapters import AdapterLoader
 from .core import NodeCore
 from .images import ImageDesk
@@ -56,6 +57,7 @@ class Node:
         publisher: "RedisPublisher | None" = None,
         replica: Replica | None = None,
         lockstep: Lockstep | None = None,  # with the other replicas
+        pacer: Pacer | None = None,
     ) -> None:
         self.engine, self.settings, self.publisher = engine, settings, publisher
         self.replica = replica or Replica(engine, {})
@@ -84,6 +86,7 @@ class Node:
             tier_blocks=storage.tier_blocks,
             disk_blocks=storage.disk_blocks,
             adapters=engine.adapters.values(),
+            pacer=pacer,
         )
         self.client.receiver = self.core.receiver
         self.server = FetchServer(

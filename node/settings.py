@@ -24,6 +24,7 @@ class NodeSettings:
     max_queued: int
     step_timeout_s: float
     grace_s: float
+    stream_gap_s: float | None = None  # None leaves it to the node, and 0 sets no limit
     disk_folder: Path | None = None  # this node's own
     disk_cache_gib: float = 0.0
     adapter_folder: AdapterFolder | None = None

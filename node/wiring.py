@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ..engine.engine import Engine
 from ..engine.execution.lockstep import Lockstep
 from ..engine.execution.loop import steps_in_flight
+from ..scheduling.pace import pacer_for
 from .followers import Follower
 from .node import Node
 from .replica import Replica
@@ -32,8 +33,10 @@ def open_nodes(
     if len(replicas) > 1:
         depth = steps_in_flight(engine.overlap, engine.limits.stages)
         lockstep = Lockstep([each.executor for each in replicas], depth, engine.limits.stages)
+    pacer = pacer_for(engine.limits, engine.warm_rates, settings.stream_gap_s)
     for storage, publisher, replica in zip(storages, publishers, replicas, strict=True):
-        nodes.append(Node(engine, storage, settings, peer_listener, publisher, replica, lockstep))
+        node = Node(engine, storage, settings, peer_listener, publisher, replica, lockstep, pacer)
+        nodes.append(node)
         # Only the first is in the process that has the vision tower.
         engine = replace(engine, vision=None, limits=replace(engine.limits, tower=""))
         settings = replace(settings, boot_id=new_boot_id())

@@ -42,6 +42,12 @@ class ImageGate:
                     return max(first - start, 0)
         return count
 
+    def least(self, sequence: Sequence) -> int:
+        """How many of its next tokens cannot be parted."""
+        start, images = sequence.planned, sequence.images if self._whole else ()
+        runs = (run for image in images for run in image.runs)
+        return next((last - start for first, last in runs if first <= start < last), 1)
+
     def missing(self) -> dict[bytes, tuple[Sequence, int]]:
         """The most urgent first, each with a sequence that has it, and its index there."""
         return {d: place for d, place in self._needed().items() if d not in self._rows}

@@ -11,6 +11,7 @@ from ..cache.manager import CacheManager
 from .adapters import AdapterSlots
 from .images import ImageGate
 from .model_drafts import drafter_for
+from .pace import Allowance, Pacer
 from .sequence import Sequence, State
 from .settings import SchedulerSettings
 from .step import PENDING, Chunk, SampleRequest, Scoring, Step
@@ -26,8 +27,8 @@ def _cache_manager(settings: SchedulerSettings) -> CacheManager:
 
 
 class Scheduler:
-    def __init__(self, settings: SchedulerSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: SchedulerSettings, pacer: Pacer | None = None) -> None:
+        self.settings, self._pacer = settings, pacer
         self.cache = _cache_manager(settings)
         self.pool = self.cache.pool
         self.drafter, self.images = drafter_for(settings, self.cache), ImageGate(settings)
@@ -38,6 +39,8 @@ class Scheduler:
         self.starved = False  # the last plan lacked blocks
         self._in_flight: deque[tuple[Step, list[Sequence]]] = deque()
         self._leaving: set[Sequence] = set()  # their blocks return when their last step is done
+        if pacer:
+            pacer.watch(self.admitted)
 
     def add(self, sequence: Sequence) -> None:
         cached = len(self.cache.cached_prefix(sequence)) * self.settings.block_size
@@ -88,8 +91,9 @@ class Scheduler:
                 elif backlog:
                     prompts.append(sequence)
         admitting = not self.starved
+        pace = self._pacer.allowance(step) if self._pacer and (prompts or self.waiting) else None
         for sequence in merge(prompts, tuple(self.waiting), key=_rank):
-            if self._is_full(step) or self.images.crowded:
+            if self._is_full(step) or self.images.crowded or (pace and pace.is_spent):
                 break
             if sequence in self.adapters.blocked:
                 continue
@@ -101,7 +105,7 @@ class Scheduler:
                 # Nothing overtakes a sequence that lacks room, or a long one could wait for ever.
                 admitting = self._admit(sequence, prefix, now)
             if sequence.state is State.RUNNING and sequence not in members and sequence.backlog:
-                self._schedule(sequence, sequence.backlog, step, members)
+                self._schedule(sequence, sequence.backlog, step, members, pace)
         if not members:
             return None
         may_draft = (is_piped or not self._in_flight) and not self.starved
@@ -113,6 +117,8 @@ class Scheduler:
         """The oldest step in flight is done. The caller appends the tokens that it sampled."""
         step, members = self._in_flight.popleft()
         self.drafter.record(step, seconds, draft_seconds)
+        if self._pacer:
+            self._pacer.record(step, seconds)
         for chunk, sequence in zip(step.chunks, members, strict=True):
             sequence.steps_in_flight -= 1
             sequence.pending -= chunk.draw is not None
@@ -138,12 +144,19 @@ class Scheduler:
         )
 
     def _schedule(
-        self, sequence: Sequence, backlog: int, step: Step, members: list[Sequence]
+        self,
+        sequence: Sequence,
+        backlog: int,
+        step: Step,
+        members: list[Sequence],
+        pace: Allowance | None = None,
     ) -> None:
         if self._is_full(step):
             return
         start, budget = sequence.planned, self.settings.max_num_batched_tokens - step.num_tokens
         count = backlog if backlog < budget else budget  # `min` costs a tenth of the whole call
+        if pace:
+            count = min(count, max(pace.tokens(start), self.images.least(sequence)))
         in_prompt = backlog > 1 or (not sequence.pending and sequence.steps_in_flight)
         if in_prompt and not (count := self.cache.fit(sequence, count)):
             return
@@ -173,6 +186,8 @@ class Scheduler:
         step.chunks.append(chunk)
         step.num_tokens += count
         members.append(sequence)
+        if pace:
+            pace.spend(chunk)
 
     def _make_room(self, sequence: Sequence, end: int) -> bool:
         """Preempt from the least important up. That may be `sequence` itself."""

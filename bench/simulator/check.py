@@ -54,6 +54,7 @@ async def measure_profile(client: Client, url: str, source: str) -> Profile:
         decode_context_s=context_s,
         prefill_context_s=pair_s,
         max_num_batched_tokens=_STEP_TOKENS,
+        stream_gap_s=None,
     )
 
 

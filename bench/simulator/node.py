@@ -8,6 +8,7 @@ from ...kvtransfer.settings import FetchSettings
 from ...node.core import NodeCore
 from ...protocol.cluster import Role
 from ...protocol.messages import Address, Output, ToNode
+from ...scheduling.pace import pacer_for
 from ...scheduling.sequence import Sequence, State
 from ...scheduling.settings import SchedulerSettings
 from ...scheduling.step import Sampled, Step
@@ -58,6 +59,7 @@ class SimulatedNode:
         self.role, self.limits, self.profile, self.clock = role, limits, profile, clock
         # A pull is at most a second's worth, which keeps it well within the lease.
         pull_blocks = max(int(profile.fetch_tokens_per_s / limits.block_size), 1)
+        rates = profile.prefill_tokens_per_s, profile.decode_step_s
         self.core = NodeCore(
             Address(name, 0, name),
             limits,
@@ -66,6 +68,7 @@ class SimulatedNode:
             profile.rates,
             vocab_size=2**32,
             max_queued=MAX_QUEUED,
+            pacer=pacer_for(limits, rates, profile.stream_gap_s),
         )
         self.received = self.computed_tokens = self.generated_tokens = 0
         self.changed = False  # since the router last looked

@@ -25,6 +25,7 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     message_s: Annotated[float, Meta(ge=0, le=1)] = 0.0005  # from one process to another
     max_num_batched_tokens: Annotated[int, Meta(ge=1)] = 8192
     max_num_seqs: Annotated[int, Meta(ge=1)] = 256
+    stream_gap_s: Seconds | None = 0.0  # as --stream-gap, whose default is None
 
     @property
     def rates(self) -> Rates:

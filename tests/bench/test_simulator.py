@@ -3,6 +3,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import msgspec
 import pytest
 from typer.testing import CliRunner
 
@@ -32,6 +33,14 @@ def test_one_request_takes_the_time_that_the_profile_gives():
     assert latency.first_token_s.max == pytest.approx(4000 / 20_000 + 0.0005)
     assert latency.inter_token_s.mean == latency.inter_token_s.max == pytest.approx(0.025)
     assert (latency.output_tokens, latency.within_targets) == (200, 1)
+
+
+@pytest.mark.parametrize(("gap_s", "longest_s"), [(0, 0.41), (None, 0.12), (0.05, 0.05)])
+def test_a_profile_may_pace_prompts_beside_a_stream(gap_s, longest_s):
+    trace = Trace("", 1000, [Arrival(0, 10, 200, [0]), Arrival(1, 20_000, 1, [*range(1, 21)])])
+    profile = msgspec.structs.replace(DEFAULT_PROFILE, stream_gap_s=gap_s)
+    latency = replay(trace, Layout(0, 1, 40_000), profile, "batonkv", TARGETS).latency
+    assert 0.75 * longest_s < latency.inter_token_s.max < 1.05 * longest_s
 
 
 def test_a_hand_off_adds_a_transfer_and_a_step_and_is_no_reuse():

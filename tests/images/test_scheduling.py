@@ -10,6 +10,7 @@ from batonkv.protocol.hashing import block_hash, prefix_names, root_hash
 from batonkv.protocol.images import Image, as_seen_by
 from batonkv.scheduling import images as gate
 from batonkv.scheduling.generation import Generations
+from batonkv.scheduling.pace import pacer_for
 from batonkv.scheduling.scheduler import Scheduler
 from batonkv.scheduling.settings import SchedulerSettings
 from batonkv.scheduling.step import Sampled
@@ -41,9 +42,9 @@ def test_the_name_of_a_block_with_an_image_is_pinned():
 
 
 class Driver:
-    def __init__(self, budget=64, whole=False):
+    def __init__(self, budget=64, whole=False, gap_s=0):
         settings = SchedulerSettings(64, 4, 256, 8, budget, tower="t", whole_images=whole)
-        self.scheduler = Scheduler(settings)
+        self.scheduler = Scheduler(settings, pacer_for(settings, (10, 1), gap_s))
         self.generations, self.gate = Generations(self.scheduler), self.scheduler.images
 
     def submit(self, key, length, *images, max_tokens=1):
@@ -86,6 +87,17 @@ def test_an_image_whose_kv_is_cached_needs_no_tower_and_spare_rows_are_bounded(m
         assert driver.step() == {key: (0, 30)}
     driver.submit("a", 30, image("a", 0, 12))
     assert driver.step() == {"a": (28, 30)} and not driver.gate.missing()
+
+
+@pytest.mark.parametrize(("whole", "end"), [(True, 50), (False, 24)])
+def test_beside_a_stream_a_chunk_grows_only_to_hold_a_whole_image(whole, end):
+    driver = Driver(whole=whole, gap_s=0.1)
+    driver.submit("s", 1, max_tokens=9)
+    driver.submit("a", 90, image("x", 0, 50))
+    assert driver.step() == {"s": (0, 1)}
+    driver.run_tower()
+    assert driver.step() == {"s": (1, 2), "a": (0, end)}
+    assert driver.step() == {"s": (2, 3), "a": (end, end + 24)}
 
 
 def test_an_image_that_attends_both_ways_is_never_cut_nor_overtaken_for_ever():

@@ -25,6 +25,7 @@ from batonkv.router.fleet import LiveFleet
 from batonkv.router.settings import FleetSettings
 from batonkv.router.tenancy.bill import Account, Bill
 from batonkv.router.tenancy.tenant import Tenant
+from batonkv.scheduling.pace import pacer_for
 from batonkv.scheduling.settings import SchedulerSettings
 from batonkv.scheduling.sizing import with_state_slots
 from support.faults.hardware import TagMemory, TagRunner, TagTransport
@@ -44,7 +45,7 @@ class Rig:
         self._transports, self._tickets = ["nixl"] * one_sided + ["tcp"], {}
 
     def boot(self, role, num_blocks, host=None, tier_blocks=0, overlap=True, grace_s=25, **limits):
-        max_queued = limits.pop("max_queued", 100)
+        max_queued, gap_s = limits.pop("max_queued", 100), limits.pop("stream_gap_s", 0)
         host, size, random = host or f"127.0.1.{len(self.nodes)}", self._block_size, self.random
         limits = {"max_num_seqs": 16, "max_num_batched_tokens": 32, "groups": self.groups} | limits
         limits = with_state_slots(SchedulerSettings(num_blocks, size, self._context, **limits))
@@ -64,7 +65,7 @@ class Rig:
             fingerprint=Fingerprint("config", "tokenizer", "weights", "tags", size, "tags"),
             kernels="tags",
             overlap=overlap,
-            warm_rates=(200.0, 0.05),
+            warm_rates=(rates := (200.0, 0.05)),
         )
         storage = Storage(memory, [LocalTransport(memory), *transports], 2**20, tier_blocks)
         settings = NodeSettings(
@@ -76,8 +77,11 @@ class Rig:
             max_queued=max_queued,
             step_timeout_s=120,
             grace_s=grace_s,
+            # Routers break ties by it, so it too must follow from the seed.
+            boot_id=Random(f"{self.seed} {len(self.lives)}").randbytes(8).hex(),
         )
-        node = Node(engine, storage, settings, SimpleNamespace(getsockname=lambda: (host, 1)))
+        listener = SimpleNamespace(getsockname=lambda: (host, 1))
+        node = Node(engine, storage, settings, listener, pacer=pacer_for(limits, rates, gap_s))
         node.process, node.pool = SimProcess(host), node.core.store.pool
         node.running = node.process.start(node.run())
         self.nodes[host] = node

@@ -21,6 +21,7 @@ FAULTS = "crash", "drain", "freeze", "cut", "slow"
 ROLES = {"p": "prefill", "d": "decode", "b": "both"}
 # So that leases run out, and late writes land, while other requests are running.
 SHORT_LEASES = {"lease_s": 1.5, "starved_lease_s": 0.3, "silence_s": 1.0}
+PACED = {"stream_gap_s": 0.1, "cheap_step_tokens": 6}  # so that short prompts are cut, too
 
 
 class Simulation:
@@ -86,6 +87,7 @@ class Simulation:
             max_num_batched_tokens=random.choice([5, 16, 64]),
             enable_prefix_caching=random.random() < 0.9,
             **self._drafting(),
+            **PACED if self.rig.seed % 7 < 3 else {},
         )
 
     def _drafting(self):
