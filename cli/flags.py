@@ -183,6 +183,9 @@ class EngineFlags:
     ] = False
     overlap: Annotated[bool, Option(help="Plan each step while the one before it runs.")] = True
     enforce_eager: Annotated[bool, Option(help="Capture no steps, and so no CUDA graphs.")] = False
+    disable_custom_all_reduce: Annotated[
+        bool, Option(help="Leave every sum between GPUs to NCCL, without trying symmetric memory.")
+    ] = False
     speculative_tokens: Annotated[
         int, Option(min=0, max=64, help="Guess up to this many tokens a step from the context.")
     ] = 0

@@ -99,6 +99,8 @@ def load_engine(
         )
     with room_for("timing its kernels", device):
         tune_backend(backend, **check.keywords, ranks=shard.size)
+        if not settings.disable_custom_all_reduce:
+            shard = shard.with_faster_sums(getattr(torch, dtype), not settings.enforce_eager)
     with room_for("the weights" if dummy else _describe_weights(checkpoint), device):
         target = Target(
             backend, getattr(torch, dtype), max_model_len, shard, blueprint.rounding, kv

@@ -27,6 +27,7 @@ class EngineSettings:
     keep_whole_windows: bool = False  # as release 0.1 does
     overlap: bool = True
     enforce_eager: bool = False  # no captured steps
+    disable_custom_all_reduce: bool = False  # NCCL does every sum
     speculative_tokens: int = 0
     speculative_config: dict[str, Any] | None = None
     enable_lora: bool = False  # adapters may come on demand

@@ -108,7 +108,6 @@ _ROWS: dict[str, dict[str, Any]] = {
         "num-redundant-experts": ("0",),
     },
     KERNELS: {
-        "disable-custom-all-reduce": ON,
         "disable-cascade-attn": ON,
         "enable-flashinfer-autotune": OFF,
         "disable-flashinfer-autotune": ON,

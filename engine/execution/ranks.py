@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as distributed
@@ -25,6 +25,9 @@ from ...layers.sharding import Shard
 from ..settings import EngineSettings
 from .gpu import choose_device
 
+if TYPE_CHECKING:
+    from .small_sums import SmallSums
+
 # For the slowest rank to load its weights. The links between ranks show a lost one much sooner.
 _PATIENCE = timedelta(hours=2)
 _INTERFACE_VARIABLES = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
@@ -35,8 +38,20 @@ class RankShard(Shard):
     device: torch.device
     splitters: Any = None  # the process group of its `size` ranks; None is all of the node's
     twins: Any = None  # that of the ranks in its place in every replica
+    small_sums: "SmallSums | None" = None
     _rows: list[int] = field(default_factory=list)
     _sending: deque[Any] = field(default_factory=deque)
+
+    def with_faster_sums(self, dtype: torch.dtype, capture: bool) -> Shard:
+        spans_machines = self.node.local_ranks % self.size
+        has_kernel = self.device.type == "cuda" and dtype in (torch.bfloat16, torch.float32)
+        if self.size == 1 or spans_machines or not has_kernel:
+            return self
+        from .small_sums import faster_small_sums
+
+        group = self.splitters or distributed.group.WORLD
+        sums = faster_small_sums(group, self.device, dtype, capture and self.can_replay)
+        return replace(self, small_sums=sums)
 
     def smallest(self, value: int) -> int:
         least = torch.tensor(value, device=self.device)
@@ -56,6 +71,8 @@ class RankShard(Shard):
         return self.sum(look_up(own - span.start) * (own == token_ids)[:, None])
 
     def sum(self, partial: Tensor) -> Tensor:
+        if self.small_sums and self.small_sums.takes(partial):
+            return self.small_sums(partial)
         if self.size > 1:
             distributed.all_reduce(partial, group=self.splitters)
         return partial

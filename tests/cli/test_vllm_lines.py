@@ -86,6 +86,7 @@ def test_what_is_done_anyway_changes_nothing(flags):
             {"pipeline_parallel_size": 2, "nnodes": 2, "node_rank": 1, "headless": True},
         ),
         ("--no-async-scheduling -O0", {"overlap": False, "enforce_eager": True}),
+        ("--disable-custom-all-reduce", {"disable_custom_all_reduce": True}),
         ("-cc.cudagraph_mode=NONE", {"enforce_eager": True}),
         ("--attention-backend FLASH_ATTN", {"kernels": "flash-attn"}),
         ("--num-gpu-blocks-override 99", {"num_blocks": 99}),
