@@ -17,18 +17,20 @@ from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
-from kit import KIT, ROOT, requirements
+from kit import KIT, PROJECT, ROOT, requirements
 
 SITE = ROOT / "build" / "gpu-site"
-SPEED = "speed"  # the benchmark
+SPEED, RANKS = "speed", "ranks"  # the benchmark, and the stage for several GPUs
 STAGES = {
     "engine": ["gpu/test_gpu_engine", "gpu/test_graphs", "gpu/test_gpu_adapters"],
     SPEED: [],
     "kernels": [
         *("gpu/test_triton_kernels", "gpu/test_selfcheck", "gpu/test_flash_attention"),
         *("gpu/test_tuning", "gpu/test_low_rank_products", "kernels/test_family_kernels"),
+        "engine/test_small_sums",
     ],
     "serving": ["gpu/test_gpu_serving", "gpu/test_staging", "gpu/test_device_transfer"],
+    RANKS: ["gpu/test_gpu_ranks"],
     "products": ["gpu/test_quantized_products", "kernels/test_fp8_kv_kernels"],
     "caches": ["gpu/test_gpu_caches", "gpu/test_hybrid_triton", "gpu/test_latent_triton"],
     "weights": ["gpu/test_gpu_weights"],
@@ -47,8 +49,8 @@ print(json.dumps(versions | {"gpus": gpus}))
 
 def install():
     """Once for each kit and Python."""
-    about = KIT / "kit.json"
-    key = f"{sys.executable} {ROOT} {about.exists() and about.stat().st_mtime_ns}"
+    about, version = KIT / "kit.json", PROJECT["version"]
+    key = f"{sys.executable} {ROOT} {version} {about.exists() and about.stat().st_mtime_ns}"
     if (done := SITE / "installed").exists() and done.read_text() == key:
         return
     shutil.rmtree(SITE, ignore_errors=True)
@@ -57,6 +59,8 @@ def install():
     # The checkout's root is the package. Installing it would build C++ that a GPU does not use.
     (SITE / "batonkv").mkdir(parents=True)
     (SITE / "batonkv" / "__init__.py").write_text(f"__path__ = [{str(ROOT)!r}]\n")
+    (info := SITE / f"batonkv-{version}.dist-info").mkdir()  # a split node asks for its release
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: batonkv\nVersion: {version}\n")
     done.write_text(key)
 
 
@@ -110,7 +114,8 @@ def command_of(stage, out):
     # The time goes into compiling. Each worker takes about 1 GiB of the GPU.
     workers = min(max(len(os.sched_getaffinity(0)) * 3 // 4, 1), 12)
     options = [f"--numprocesses={workers}", "--dist=worksteal", "--max-worker-restart=20"]
-    options += ["-m", "", "-v", "-rfEs", "--tb=short", f"--junitxml={out / stage}.xml"]
+    shown = "fEsP" if stage == RANKS else "fEs"  # P shows the sums' times, which a test prints
+    options += ["-m", "", "-v", f"-r{shown}", "--tb=short", f"--junitxml={out / stage}.xml"]
     return [
         sys.executable,
         "-P",
@@ -129,22 +134,30 @@ def _counts(report):
     return {name: int(suite.get(name)) for name in ("tests", "failures", "errors", "skipped")}
 
 
+def _result(stage, out, limit_s, env):
+    (report := out / f"{stage}.xml").unlink(missing_ok=True)
+    start, command = time.monotonic(), command_of(stage, out)
+    result = {"outcome": run_stage(command, out / f"{stage}.log", limit_s, env)}
+    result |= {"seconds": round(time.monotonic() - start)} | _counts(report)
+    report.unlink(missing_ok=True)
+    return result
+
+
 def run_stages(stages, out, limit_s, env, about):
-    """Whether all have passed. The summary keeps what earlier runs found of other stages."""
+    """Whether none has failed. The summary keeps what earlier runs found of other stages."""
     summary = out / "summary.json"
     results = json.loads(summary.read_text())["stages"] if summary.exists() else {}
     for stage in stages:
         print(f"\n=== {stage}", flush=True)
-        (report := out / f"{stage}.xml").unlink(missing_ok=True)
-        start, command = time.monotonic(), command_of(stage, out)
-        results[stage] = {"outcome": run_stage(command, out / f"{stage}.log", limit_s, env)}
-        results[stage] |= {"seconds": round(time.monotonic() - start)} | _counts(report)
-        report.unlink(missing_ok=True)
+        if stage == RANKS and len(about["gpus"]) == 1:
+            results[stage] = {"outcome": "skipped", "because": "it needs two GPUs"}
+        else:
+            results[stage] = _result(stage, out, limit_s, env)
         summary.write_text(json.dumps(about | {"stages": results}, indent=2))
     print(f"\n{', '.join(about['gpus']) or 'No GPU: this was a rehearsal'}. Results are in {out}")
     for stage in stages:
         print(f"{stage:10}", ", ".join(f"{name} {value}" for name, value in results[stage].items()))
-    return all(results[stage]["outcome"] == "passed" for stage in stages)
+    return all(results[stage]["outcome"] in ("passed", "skipped") for stage in stages)
 
 
 def main():
@@ -163,6 +176,8 @@ def main():
     if asked.returncode:
         raise SystemExit(f"{sys.executable} needs a working torch, Triton and transformers")
     print(about := json.loads(asked.stdout.splitlines()[-1]), flush=True)
+    if not about["gpus"]:
+        env["CUDA_VISIBLE_DEVICES"] = ""  # the tests then fork their nodes, which is much faster
     (out := wanted.out.resolve()).mkdir(parents=True, exist_ok=True)
     sys.exit(not run_stages(wanted.stages or list(STAGES), out, wanted.seconds, env, about))
 

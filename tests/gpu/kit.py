@@ -16,6 +16,7 @@ from pathlib import Path, PurePosixPath
 
 ROOT = Path(__file__).resolve().parents[2]
 KIT = ROOT / "build" / "gpu-kit"
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 LIMIT_BYTES = 60 * 2**20
 _FOR_TESTS = ["hypothesis", "psutil", "pytest", "pytest-timeout", "pytest-xdist", "loguru"]
 _THERE = {"torch", "transformers", "huggingface-hub", "numpy", "safetensors", "tokenizers"}
@@ -27,7 +28,7 @@ _LOADED_BY_NAME = re.compile(r"\.cpython-[^/]*\.so$|/libplugin_UCX\.so$|\.libs/u
 
 def requirements():
     """Those whose own requirements are all in the kit too."""
-    own = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    own = PROJECT["dependencies"]
     return [line for line in own if re.split(r"[^\w-]", line)[0] not in _THERE] + _FOR_TESTS
 
 

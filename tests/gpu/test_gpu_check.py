@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -28,6 +29,16 @@ def test_every_file_of_tests_has_one_stage(check):
     assert {path.stem for path in {*HERE.glob("test_*.py")} - {*staged}} == NEED_NO_GPU
 
 
+def test_a_python_without_batonkv_finds_the_checkout_and_its_release(check, tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "SITE", tmp_path / "site")
+    monkeypatch.setattr(check, "KIT", tmp_path / "no kit")
+    check.install()
+    code = "import batonkv, importlib.metadata as m; print(*batonkv.__path__, m.version('batonkv'))"
+    command, env = [sys.executable, "-SPc", code], os.environ | {"PYTHONPATH": str(check.SITE)}
+    said = subprocess.check_output(command, env=env, text=True)
+    assert said == f"{check.ROOT} {check.PROJECT['version']}\n"
+
+
 def test_a_stage_that_fails_or_hangs_leaves_its_log_and_skips_no_other(
     check, tmp_path, monkeypatch
 ):
@@ -50,6 +61,17 @@ def test_a_stage_that_fails_or_hangs_leaves_its_log_and_skips_no_other(
     assert (tmp_path / "fails.log").read_text() == "wrong\n"
     left = int((tmp_path / "hangs.log").read_text())
     eventually(lambda: all(p.pid != left or p.status() == "zombie" for p in psutil.process_iter()))
+
+
+@pytest.mark.parametrize(("gpus", "outcome"), [(0, "passed"), (1, "skipped"), (2, "passed")])
+def test_with_one_gpu_the_stage_for_several_says_that_it_was_skipped(
+    check, tmp_path, monkeypatch, capsys, gpus, outcome
+):
+    monkeypatch.setattr(check, "command_of", lambda stage, out: ["true"])
+    assert check.run_stages(["ranks", "engine"], tmp_path, 60, os.environ, {"gpus": ["H"] * gpus})
+    results = json.loads((tmp_path / "summary.json").read_text())["stages"]
+    assert [each["outcome"] for each in results.values()] == [outcome, "passed"]
+    assert ("skipped, because it needs two GPUs" in capsys.readouterr().out) == (gpus == 1)
 
 
 def test_nixl_keeps_what_ucx_needs_and_no_more(check, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from batonkv.bench import gpu
-from support.devices import DEVICE, ON_GPU
+from support.devices import DEVICE, ON_GPU, UCX_ON_DEVICE
 from support.fleet import eventually, serve, token_ids
 from support.models import assert_greedy, ids
 
@@ -16,8 +16,7 @@ def split(model, transport, *flags):
     if transport == "nixl" and not find_spec("nixl"):
         pytest.skip("NIXL is not installed")
     roles = "--prefill", 1, "--decode", 1, "--disaggregate", "always", "--kv-transport", transport
-    on_gpu = {"UCX_TLS": "cuda_copy,cuda_ipc,sm,self,tcp"} if ON_GPU else {}
-    return serve(model, *roles, *flags, env=on_gpu)
+    return serve(model, *roles, *flags, env=UCX_ON_DEVICE)
 
 
 @pytest.mark.parametrize("transport", ["tcp", pytest.param("nixl", marks=pytest.mark.real)])

@@ -10,7 +10,7 @@ from .models import NEAR_TIE, ids, reference_logprobs
 from .nodes import small_engine
 
 # Rounding can change a token's experts, so the mean counts. A random token is 2 to 4 behind.
-_MEAN_BEHIND = 0.4
+MEAN_BEHIND = 0.4
 
 
 def device_engine(model, dtype, **settings):
@@ -29,5 +29,5 @@ def assert_follows(engine, model, exactly, **limits):
             scores = reference_logprobs(model, prompt, output := [token.id for token in tokens])
             behind.append(scores.amax(-1) - scores[range(len(output)), output])
     behind = torch.cat(behind)
-    assert behind.max() <= NEAR_TIE if exactly else behind.mean() <= _MEAN_BEHIND, behind
+    assert behind.max() <= NEAR_TIE if exactly else behind.mean() <= MEAN_BEHIND, behind
     return run

@@ -7,6 +7,7 @@ from batonkv.kernels.reference import ReferenceBackend
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 REFERENCE = ReferenceBackend(DEVICE)
+UCX_ON_DEVICE = {"UCX_TLS": "cuda_copy,cuda_ipc,sm,self,tcp"} if ON_GPU else {}
 _TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 

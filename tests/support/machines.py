@@ -4,13 +4,15 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
+from support.devices import ON_GPU
 from support.fleet import eventually, free_port, node
 
 
 def machine(role, model, rank, count, master_port, *flags, **options):
     host = f"127.0.0.{rank + 1}"
     place = f"--nnodes={count}", f"--node-rank={rank}", f"--master-port={master_port}"
-    process = node(role, model, *flags, *place, f"--host={host}", **options)
+    gpu = [f"--device=cuda:{rank}"] * (ON_GPU and count > 1)  # or all would take the first
+    process = node(role, model, *flags, *place, *gpu, f"--host={host}", **options)
     process.url = f"http://{host}:{process.port}"
     return process
 
