@@ -31,7 +31,7 @@ _ROWS: dict[str, dict[str, Any]] = {
     "prompts are always computed in chunks; raise --max-num-batched-tokens": {
         "enable-chunked-prefill": ON,
     },
-    "--max-num-batched-tokens alone sets the size of a chunk": {
+    "--max-num-batched-tokens and --stream-gap set the size of a chunk": {
         "long-prefill-token-threshold": ("0",),
     },
     "a request's `priority` always counts, and equals go in order; leave it out": {
