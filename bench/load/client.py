@@ -59,7 +59,9 @@ class Client:
         self.on_done: Callable[[Outcome], object] = lambda outcome: None
         self._http, self._server = http, server
 
-    async def complete(self, prompt: str | list[int], tokens: int) -> tuple[Outcome, str]:
+    async def complete(
+        self, prompt: str | list[int], tokens: int, *, show_special: bool = False
+    ) -> tuple[Outcome, str]:
         body = {
             "model": self.model,
             "prompt": prompt,
@@ -68,6 +70,8 @@ class Client:
             "stream": True,
             "stream_options": {"include_usage": True},
         } | ({"ignore_eos": True} if self._server.ignore_eos else {})
+        if show_special and self._server.ignore_eos:
+            body["skip_special_tokens"] = False
         data, pieces = msgspec.json.encode(body), list[str]()
         self.outcomes.append(outcome := Outcome(time.perf_counter()))
         try:

@@ -48,7 +48,8 @@ async def chat(client: Client, words: Words) -> Figures:
 async def mixed(client: Client, words: Words) -> Figures:
     async def send(after_s: float, prompt: str, output_tokens: int) -> Outcome:
         await asyncio.sleep(after_s)
-        return (await client.complete(prompt, output_tokens))[0]
+        # Past their end, replies are full of special tokens. Hidden, each would double a gap.
+        return (await client.complete(prompt, output_tokens, show_special=True))[0]
 
     streams, long_prompts = await asyncio.gather(
         asyncio.gather(*[send(0, words.take(16), 256) for _ in range(4)]),

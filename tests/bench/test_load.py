@@ -127,6 +127,8 @@ def test_presets_do_their_stated_work(scripted):
         "mixed": (7, 4 * 16 + 3 * 1024, 4 * 256 + 3),
     }
     assert all(run["figures"]["tokens_per_s"] > 0 for run in runs)
+    shown = [body.get("skip_special_tokens") is False for body in scripted.bodies]
+    assert sum(shown) == sum(shown[-7:]) == 7  # only for `mixed`, whose gaps are its figures
 
 
 def test_prompts_repeat_only_with_their_seed(scripted):
