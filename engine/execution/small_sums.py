@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _SIZES = [2**power for power in range(12, 21)]  # in values: from one token's to a few hundred's
 _ALIGNMENT = 8  # in values. The kernel wants the term and the buffer aligned alike
-_MEETING = timedelta(seconds=60)
+_MEETING = timedelta(seconds=60)  # torch 2.13's last barrier keeps its own limit of five minutes
 
 
 @dataclass(frozen=True)

@@ -37,12 +37,12 @@ STAGES = {
     "drafters": ["gpu/test_gpu_drafters"],
 }
 _ABOUT = """
-import json, torch, transformers, triton
+import json, numpy, torch, transformers, triton
 from batonkv.engine.execution.gpu import choose_device
 from batonkv.engine.settings import EngineSettings
 choose_device(EngineSettings())
 gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
-versions = {module.__name__: module.__version__ for module in (torch, triton, transformers)}
+versions = {each.__name__: each.__version__ for each in (torch, triton, transformers, numpy)}
 print(json.dumps(versions | {"gpus": gpus}))
 """
 
@@ -160,6 +160,11 @@ def run_stages(stages, out, limit_s, env, about):
     return all(results[stage]["outcome"] in ("passed", "skipped") for stage in stages)
 
 
+def _can_interpret(about):
+    triton, numpy = ([*map(int, about[name].split(".")[:2])] for name in ("triton", "numpy"))
+    return triton >= [3, 7] or numpy < [2, 4]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", help=f"of {', '.join(STAGES)}; all by default")
@@ -178,6 +183,8 @@ def main():
     print(about := json.loads(asked.stdout.splitlines()[-1]), flush=True)
     if not about["gpus"]:
         env["CUDA_VISIBLE_DEVICES"] = ""  # the tests then fork their nodes, which is much faster
+        if not _can_interpret(about):
+            print("This Triton's interpreter needs numpy below 2.4, so its tests will fail")
     (out := wanted.out.resolve()).mkdir(parents=True, exist_ok=True)
     sys.exit(not run_stages(wanted.stages or list(STAGES), out, wanted.seconds, env, about))
 

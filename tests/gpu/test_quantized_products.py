@@ -93,6 +93,8 @@ def torch_is_asked_anew():
 def test_fp8_weights_meet_fp8_activations(backend, name, monkeypatch, torch_is_asked_anew):
     if name == "fp8 by blocks" and not ON_GPU:  # a CPU's torch has only the other
         monkeypatch.setattr(functional, "scaled_mm", by_blocks)
+    elif not ON_GPU and torch.__version__ < "2.13":
+        pytest.skip("this torch has no such product on a CPU")
     dtype = torch.bfloat16 if ON_GPU else torch.float16
     weight = random_matrix(replace(FORMS[name], row_scales=True), 32, 1152, dtype)
     if not scaled._multiplies(DEVICE, dtype, by_blocks=weight.group == 128) and ON_GPU:

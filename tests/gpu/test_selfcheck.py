@@ -48,7 +48,7 @@ def test_the_check_reaches_compressed_weights_and_their_outliers(uses, name, mon
 
 
 def lose_the_last_key(queries, kv, batch, *rest):
-    lengths = batch.context_lens - int(batch.max_query_len == 1)
+    lengths = (batch.context_lens - int(batch.max_query_len == 1)).clamp(min=1)
     return RIGHT.attention(queries, kv, replace(batch, context_lens=lengths), *rest)
 
 
