@@ -97,7 +97,7 @@ def _cpu_backend(name: str, device: torch.device, threads: int) -> CpuBackend:
         raise StartupError(f"this machine cannot run the backend {name!r}; it has {choices}")
     # The kernels have their own threads, and torch's would spin on the same cores.
     torch.set_num_threads(1)
-    return CpuBackend(instruction_set, libraries[instruction_set], threads)
+    return CpuBackend(instruction_set, libraries[instruction_set], threads, fixed_point=True)
 
 
 def _gpu_backend(name: str, device: torch.device, threads: int) -> Backend[Any]:

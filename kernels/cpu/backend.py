@@ -46,19 +46,24 @@ class PackedMatrix(NamedTuple):
     outlier_starts: Tensor | None = None
     lowest_exponent: int = 0
     quantization: Tensor | None = None
+    steps: Tensor | None = None
 
 
 class CpuBackend(Backend[PackedMatrix]):
     activations = torch.float32
     kv_layout = "k[dim,token] v[token,dim], rows interleaved in pairs if bfloat16"
 
-    def __init__(self, instruction_set: str, library_path: str, threads: int) -> None:
+    def __init__(
+        self, instruction_set: str, library_path: str, threads: int, fixed_point: bool = False
+    ) -> None:
+        """With `fixed_point`, bfloat16 is multiplied as integers where that is faster."""
         super().__init__(torch.device("cpu"))
         self.name = f"cpu-{instruction_set}"
         self.library = Library(library_path, threads)
         self._memory = HugePages()
         # With narrow vectors, expanding weights takes longer than reading them whole.
         self._compresses = instruction_set != "portable"
+        self.fixed_point = fixed_point and self.library.prefers_fixed_point
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> PackedMatrix:
         (outputs, inputs), dtype = weight.shape, weight.dtype
@@ -86,7 +91,15 @@ class CpuBackend(Backend[PackedMatrix]):
         for place, some in zip(places.split(count, 1), panels.split(count, 1), strict=True):
             place.copy_(some)
         plain = PackedMatrix(packed, bias, _DTYPES[dtype], outputs, inputs)
+        if self.fixed_point and dtype == torch.bfloat16:
+            plain = plain._replace(steps=self._steps(plain, len(split)))
         return self._compressed(plain, len(split)) if compresses else plain
+
+    def _steps(self, plain: PackedMatrix, panels: int) -> Tensor | None:
+        """Each output's unit in fixed point. A matrix with an absurd weight stays with floats."""
+        steps = torch.empty(panels * self.library.panel_width)
+        self.library.run_once(Call("measure_steps", panels, (steps, *plain)))
+        return steps if steps.isfinite().all() else None
 
     def _compressed(self, plain: PackedMatrix, panels: int) -> PackedMatrix:
         """The same weights in 12 bits each, as matrix.h describes, if few are outliers."""
@@ -256,6 +269,7 @@ class CpuBackend(Backend[PackedMatrix]):
             window,
             float(softcap or 0),
             _optional(sinks, heads),
+            int(self.fixed_point),
             *_kv_layer(kv, kv_scales),
             sequences=sequences,
         )

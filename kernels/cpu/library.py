@@ -59,6 +59,7 @@ class Library:
         self.panel_width: int = native.batonkv_panel_width()
         self.matrix_streams: int = native.batonkv_matrix_streams()
         self.stream_gap_bytes: int = native.batonkv_stream_gap_bytes()
+        self.prefers_fixed_point = bool(native.batonkv_prefers_fixed_point())
         self._team = native.batonkv_start_team(threads) if threads > 0 else None
         if not self._team:
             raise StartupError(f"cannot start {threads} threads for the CPU kernels")

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "context_chunks.h"
+#include "fixed_chunk.h"
 
 namespace batonkv {
 namespace {
@@ -105,6 +106,11 @@ class Attention {
         const Item& following = items_[std::min(index + 1, items_.size() - 1)];
         PoolChunk<T> chunk(args_.kv, item.context, following.context);
         attend(item, chunk, running, own + row_floats);
+#if BATONKV_INTEGER_DOTS
+      } else if (std::is_same_v<T, BFloat> && is_regular(args_.kv) && args_.fixed_point) {
+        FixedChunk chunk(args_.kv, item.context, own + own_floats);
+        attend(item, chunk, running, own + row_floats);
+#endif
       } else {
         StagedChunk<T> chunk(args_.kv, item.context, own + own_floats);
         attend(item, chunk, running, own + row_floats);
@@ -172,6 +178,7 @@ class Attention {
     std::fill_n(running[0], rows * stride_, 0.f);
     for (Index row = 0; row < rows; row++) {
       narrow_row(queries[row], args_.queries + offset_of(item, row), dim_, scale);
+      chunk.prepare(queries[row], dim_);
       running.peak(row) = -1e30f;  // finite, so that a row may see nothing of a chunk
     }
     for (Index first = item.context.begin; first < item.context.end; first += Chunk::kTokens) {

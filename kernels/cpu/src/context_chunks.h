@@ -1,8 +1,9 @@
-// The two ways in which attention reads a chunk of a sequence's keys and values.
+// The ways in which attention reads a chunk of a sequence's keys and values.
 //
-// Each has `open`, to move to a chunk; `score`, for queries times keys; and `mix`, for weights
-// times values. The last two take one tile of rows, and the chunk's first `tokens` tokens. `score`
-// may write anything after those, and `mix` never lets an unused slot reach its sums.
+// Each has `prepare`, for a query; `open`, to move to a chunk; `score`, for queries times keys; and
+// `mix`, for weights times values. The last two take one tile of rows, and the chunk's first
+// `tokens` tokens. `score` may write anything after those, and `mix` never lets an unused slot
+// reach its sums.
 #pragma once
 
 #include <algorithm>
@@ -53,6 +54,8 @@ class PoolChunk {
   // The thread will probably go on to `following`.
   PoolChunk(const KvLayer& kv, const Context& context, const Context& following)
       : kv_(kv), context_(context), following_(following) {}
+
+  static void prepare(X*, Index) {}
 
   void open(Index first, Index tokens) {
     strip_count_ = ceil_div(tokens, kStrip);
@@ -166,15 +169,15 @@ class StagedPanels {
 };
 
 // For many rows, as in prefill, and for any shape: copy the chunk into whole panels first.
-template <class T>
-class StagedChunk : public StagedPanels<Operand<T>> {
-  using Panels = StagedPanels<Operand<T>>;
-  using Panels::keys_from;
-  using Panels::values_from;
+template <class T, class Form = Operand<T>>
+class StagedChunk : public StagedPanels<Form> {
+  using Panels = StagedPanels<Form>;
 
  public:
   StagedChunk(const KvLayer& kv, const Context& context, float* scratch)
       : Panels(kv.dim, scratch), kv_(kv), context_(context) {}
+
+  static void prepare(Form*, Index) {}
 
   void open(Index first, Index tokens) {
     if (is_regular(kv_)) {
@@ -182,10 +185,14 @@ class StagedChunk : public StagedPanels<Operand<T>> {
     } else {
       for (Index token = 0; token < tokens; token++) stage_token(first, token);
     }
-    if (kPaired<Operand<T>> && tokens % 2) {  // the last token's partner is an unused slot
+    if (kPaired<Form> && tokens % 2) {  // the last token's partner is an unused slot
       for (Index i = 0; i < kv_.dim; i++) *values_from(i).at(tokens, 0) = {};
     }
   }
+
+ protected:
+  using Panels::keys_from;
+  using Panels::values_from;
 
  private:
   void stage_strip(Index first, Index token) {
@@ -203,8 +210,8 @@ class StagedChunk : public StagedPanels<Operand<T>> {
     Index position = first + token, offset = position % kv_.block_size;
     KvBlock<T> block(kv_, context_.table[position / kv_.block_size], context_.head);
     for (Index i = 0; i < kv_.dim; i++) {
-      *keys_from(token).at(i, 0) = convert<Operand<T>>(block.key(offset, i));
-      *values_from(i).at(token, 0) = convert<Operand<T>>(block.value(offset, i));
+      *keys_from(token).at(i, 0) = convert<Form>(block.key(offset, i));
+      *values_from(i).at(token, 0) = convert<Form>(block.value(offset, i));
     }
   }
 

@@ -9,6 +9,7 @@
 #include "kernels.h"
 #include "latent.h"
 #include "low_rank.h"
+#include "simd_bytes.h"
 #include "tile.h"
 
 #if defined(__x86_64__)
@@ -36,6 +37,7 @@ constexpr Kernel kernel(const char* name) {
 
 constexpr Kernel kKernels[] = {
     kernel<CompressArgs, compress>("compress"),
+    kernel<StepsArgs, measure_steps>("measure_steps"),
     kernel<EmbedArgs, embed>("embed"),
     kernel<LinearArgs, linear>("linear"),
     kernel<NormArgs, rms_norm>("rms_norm"),
@@ -96,6 +98,16 @@ EXPORT int batonkv_panel_width() { return kPanelWidth; }
 EXPORT int batonkv_matrix_streams() { return kMatrixStreams; }
 
 EXPORT int batonkv_stream_gap_bytes() { return kStreamGapBytes; }
+
+// Whether fixed point is the fastest way to multiply bf16. AMD's own instruction for it keeps up.
+EXPORT int batonkv_prefers_fixed_point() {
+#if BATONKV_INTEGER_DOTS
+  __builtin_cpu_init();
+  return has_integer_dots() && (!kMultipliesPairs || __builtin_cpu_is("intel"));
+#else
+  return false;
+#endif
+}
 
 // Null past the last kernel.
 EXPORT const char* batonkv_kernel_name(size_t index) {

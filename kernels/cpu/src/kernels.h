@@ -37,6 +37,7 @@ struct Matrix {
   Index lowest_exponent;
   // Only if it is quantised (quantized.h). Its `dtype` is then the model's.
   const struct Quantization* quantization;
+  const float* steps;  // for each padded output, if it may be multiplied in fixed point
 };
 
 // One layer of the pool. Strides count elements; kv_cache.h has the order within a block.
@@ -54,6 +55,12 @@ struct CompressArgs {
   Outlier* outliers;
   int64_t* outlier_starts;
   Index most_outliers, lowest_exponent;
+  Matrix plain;
+};
+
+// Its rows are panels.
+struct StepsArgs {
+  float* steps;
   Matrix plain;
 };
 
@@ -121,6 +128,7 @@ struct AttentionArgs {
   Index window;        // 0 for none
   double softcap;      // likewise
   const float* sinks;  // one for each query head, or null
+  Index fixed_point;   // whether many queries may meet bf16 KV that way
   KvLayer kv;
 };
 
@@ -145,6 +153,7 @@ struct MultiplyArgs {
 };
 
 void compress(Team&, const CompressArgs&, Extent);
+void measure_steps(Team&, const StepsArgs&, Extent);
 void embed(Team&, const EmbedArgs&, Extent);
 void linear(Team&, const LinearArgs&, Extent);
 void rms_norm(Team&, const NormArgs&, Extent);

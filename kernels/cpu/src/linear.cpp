@@ -34,7 +34,7 @@ NEVER_INLINE void multiply_staged(Rows<const X> x, const T* staged, Index depth,
 template <class W>
 class Product {
   using X = Operand<W>;
-  static constexpr Index kPairBytes = 2 * kPanelWidth * sizeof(W);
+  static constexpr Index kPairBytes = batonkv::kPairBytes<W>;
   static constexpr bool kWidens = !std::is_same_v<X, W> && kRegisters == 32;
 
  public:
@@ -130,6 +130,7 @@ Rows<const X> as_operand(Team& team, const float* x, Index rows, Index width) {
 
 void linear(Team& team, const LinearArgs& args, Extent extent) {
   if (args.matrix.quantization) return linear_quantized(team, args, extent.rows);
+  if (multiply_in_fixed_point(team, args, extent.rows)) return;
   with_type(args.matrix.dtype, [&](auto type) {
     using W = decltype(type);
     auto x = as_operand<Operand<W>>(team, args.x, extent.rows, args.matrix.inputs);

@@ -16,6 +16,9 @@ using MatrixPanel = Panel<T, kMatrixStreams>;
 constexpr Index kRoundDepth = 2 * kMatrixStreams;  // a pair from each stream
 constexpr int kFoldedStreams = kMatrixStreams / 4, kStoredStreams = 3 * kFoldedStreams;
 
+template <class W>
+constexpr Index kPairBytes = 2 * kPanelWidth * sizeof(W);  // of one stream, in a round
+
 inline Index padded_depth(const Matrix& matrix) { return round_up(matrix.inputs, kRoundDepth); }
 
 template <class W>
@@ -45,6 +48,10 @@ ALWAYS_INLINE Bits unfold(const Bits (&three)[3]) {
   return blend(twice(0x00ff), low, blend(twice(0x8000), three[2] << 1, three[2] >> 3));
 }
 
+struct Unchanged {
+  Bits operator()(Bits pairs, Index) const { return pairs; }
+};
+
 // Reads a panel of a compressed matrix, a stretch of depths at a time and in order.
 class Expander {
  public:
@@ -56,19 +63,21 @@ class Expander {
     __builtin_prefetch(outlier_);
   }
 
-  // Writes `depth` depths from `first`, in whole rounds.
-  template <class T>
-  ALWAYS_INLINE void operator()(Index first, Index depth, MatrixPanel<T> to) {
+  // Writes `depth` depths from `first`, in whole rounds, through `change(pairs, first_column)`.
+  template <class T, class Change = Unchanged, class Ahead = Prefetch<0, 0>>
+  ALWAYS_INLINE void operator()(Index first, Index depth, MatrixPanel<T> to, Change change = {},
+                                Ahead ahead = {}) {
     const auto from = panel_.from(first, 0);
     const uint32_t lowest = lowest_;
     for (Index round = 0; round < depth / kRoundDepth; round++) {
-      for (int stream = 0; stream < kFoldedStreams; stream++) {
+      UNROLL for (int stream = 0; stream < kFoldedStreams; stream++) {
+        UNROLL for (int i = 0; i < 3; i++) ahead.ask(3 * stream + i);
         const BFloat* source = from.data + stream * from.stream_stride + round * 2 * kPanelWidth;
         T* target = to.data + stream * to.stream_stride + round * 2 * kPanelWidth;
         UNROLL for (Index column = 0; column < kPanelWidth; column += kLanes) {
           auto write = [&](int i, Bits kept) {
             T* at = target + i * kFoldedStreams * to.stream_stride + (kPaired<T> ? 2 : 1) * column;
-            store_pairs(at, kPanelWidth, (kept & kKeptBits) + lowest);
+            store_pairs(at, kPanelWidth, change((kept & kKeptBits) + lowest, column));
           };
           Bits three[3];
           UNROLL for (int i = 0; i < 3; i++) {
@@ -80,7 +89,13 @@ class Expander {
       }
     }
     for (; outlier_ != end_ && outlier_->depth < first + depth; outlier_++) {
-      *to.at(outlier_->depth - first, outlier_->column) = convert<T>(outlier_->value);
+      const size_t column = outlier_->column;
+      T* place = to.at(outlier_->depth - first, column);
+      if constexpr (kPaired<T>) {
+        place->bits = change(Bits{} + outlier_->value.bits, column)[column % kLanes];
+      } else {
+        *place = to_float(outlier_->value);
+      }
     }
   }
 
@@ -89,5 +104,31 @@ class Expander {
   uint32_t lowest_;
   const Outlier *outlier_, *end_;
 };
+
+// As `Expander`, for a bf16 matrix that is not compressed.
+class Copier {
+ public:
+  Copier(const Matrix& matrix, Index index) : panel_(panel_of<BFloat>(matrix, index)) {}
+
+  template <class T, class Change, class Ahead>
+  ALWAYS_INLINE void operator()(Index first, Index depth, MatrixPanel<T> to, Change change,
+                                Ahead ahead) const {
+    for (Index round = 0; round < depth; round += kRoundDepth) {
+      UNROLL for (int stream = 0; stream < kMatrixStreams; stream++) {
+        ahead.ask(stream);
+        UNROLL for (Index column = 0; column < kPanelWidth; column += kLanes) {
+          const Bits pairs = load<Bits>(panel_.from(first + round, 0).at(2 * stream, column));
+          store_pairs(to.from(round, 0).at(2 * stream, column), kPanelWidth, change(pairs, column));
+        }
+      }
+    }
+  }
+
+ private:
+  MatrixPanel<const BFloat> panel_;
+};
+
+// False, with nothing done, if the matrix has no steps or the rows are too few to gain.
+bool multiply_in_fixed_point(Team&, const LinearArgs&, Index rows);
 
 }  // namespace batonkv

@@ -54,6 +54,9 @@ struct BFloat {
 struct Half {
   uint16_t bits;
 };
+struct Fixed {  // a number of steps (fixed_point.h)
+  int16_t bits;
+};
 struct Fp8 {  // E4M3
   uint8_t bits;
 };

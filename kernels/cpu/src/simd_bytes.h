@@ -1,4 +1,4 @@
-// Vectors of bytes, for quantised weights. Like simd.h, this knows its instruction set.
+// Vectors of 8- and 16-bit integers. Like simd.h, this knows its instruction set.
 #pragma once
 
 #include "simd.h"
@@ -29,6 +29,17 @@ ALWAYS_INLINE void add_dots(Ints& sum, Bits a, Bits b) {
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
+// Adds to each lane the products of its two signed halves in `a` and those in `b`.
+ALWAYS_INLINE void add_pair_dots(Ints& sum, Bits a, Bits b) {
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+// The low halves of two lanes, as a pair in one.
+ALWAYS_INLINE Bits join_low_halves(Bits first, Bits second) {
+  const __m512i up = _mm512_set4_epi32(0x0d0c0000, 0x09080000, 0x05040000, 0x01000000);
+  return (Bits)_mm512_mask_shuffle_epi8((__m512i)first, 0xcccccccccccccccc, (__m512i)second, up);
+}
+
 ALWAYS_INLINE Bits look_up_bytes(const uint8_t (&table)[16], Bits indices) {
   return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)indices);
 }
@@ -50,6 +61,15 @@ ALWAYS_INLINE void add_dots(Ints& sum, Bits a, Bits b) {
   }
   sum += (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16(left, right), _mm256_set1_epi16(1));
   asm volatile("" : "+v"(sum));  // or GCC adds them up last, and spills them until then
+}
+
+ALWAYS_INLINE void add_pair_dots(Ints& sum, Bits a, Bits b) {
+  Ints dots;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(dots) : "x"(a), "x"(b));
+}
+
+ALWAYS_INLINE Bits join_low_halves(Bits first, Bits second) {
+  return (Bits)_mm256_blend_epi16((__m256i)first, (__m256i)(second << 16), 0xaa);
 }
 
 ALWAYS_INLINE Bits look_up_bytes(const uint8_t (&table)[16], Bits indices) {

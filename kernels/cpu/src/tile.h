@@ -19,7 +19,7 @@ constexpr int kMatrixStreams = 8;
 constexpr Index kStreamGapBytes = 21 * 64;
 
 template <class T>
-constexpr bool kPaired = std::is_same_v<std::remove_const_t<T>, BFloat>;
+constexpr bool kPaired = std::is_same_v<const T, const BFloat> || std::is_same_v<const T, const Fixed>;
 
 // The form in which the processor multiplies values of type T fastest.
 template <class T>
@@ -168,6 +168,7 @@ ALWAYS_INLINE void for_each_tile(Index rows, Body body) {
 
 // Stores a vector of bf16 pairs in a panel of that `width`.
 ALWAYS_INLINE void store_pairs(BFloat* to, Index, Bits pairs) { store(to, pairs); }
+ALWAYS_INLINE void store_pairs(Fixed* to, Index, Bits pairs) { store(to, pairs); }
 
 ALWAYS_INLINE void store_pairs(float* to, Index width, Bits pairs) {
   store(to, pairs << 16);
@@ -175,13 +176,12 @@ ALWAYS_INLINE void store_pairs(float* to, Index width, Bits pairs) {
 }
 
 // Copies `Columns` columns of a panel into the form that is multiplied fastest. `depth` is even.
-template <int Columns, class T, int Streams>
-ALWAYS_INLINE void stage_panel(Panel<const T, Streams> from, Index depth,
-                               Panel<Operand<T>, Streams> to) {
+template <int Columns, class T, class X, int Streams>
+ALWAYS_INLINE void stage_panel(Panel<const T, Streams> from, Index depth, Panel<X, Streams> to) {
   for (Index k = 0; k < depth; k += 2) {
     UNROLL for (Index column = 0; column < Columns; column += kLanes) {
       const T* source = from.at(k, column);
-      Operand<T>* target = to.at(k, column);
+      X* target = to.at(k, column);
       if constexpr (kPaired<T>) {
         store_pairs(target, to.width, load<Bits>(source));
       } else {
