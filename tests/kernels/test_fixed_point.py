@@ -4,10 +4,13 @@ import pytest
 import torch
 from torch.nn import functional
 
+from batonkv.bench.quality import passages
+from batonkv.checkpoint.files import find_model
 from batonkv.kernels.cpu.backend import CpuBackend
 from batonkv.kernels.cpu.library import runnable_libraries
 from batonkv.kernels.reference import ReferenceBackend
-from support.batches import blank_batch, scattered_kv
+from support.batches import blank_batch, scattered_batch, scattered_kv
+from support.nodes import built_model
 
 REFERENCE = ReferenceBackend(torch.device("cpu"))
 SPAN = 192
@@ -119,3 +122,32 @@ def test_attention_is_finer_than_bfloat16_could_hold(
         queries = 2 * torch.randn(len(batch.slots), kv_heads * group * dim)
         exact = REFERENCE.attention(queries, plain, batch, dim**-0.5, window)
         assert error(backend.attention(queries, kv, batch, dim**-0.5, window), exact) < 2**-10
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("size", ["135M", "360M", "1.7B"])
+def test_a_real_model_loses_far_less_than_in_torchs_bfloat16(size, capsys):
+    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    build = [*runnable_libraries().items()][-1]
+    fixed, floats = CpuBackend(*build, 2, fixed_point=True), CpuBackend(*build, 2)
+    if not fixed.fixed_point:
+        pytest.skip("it multiplies in another way on this processor")
+
+    @torch.inference_mode()
+    def logprobs(backend, dtype):
+        model, rows = built_model(find_model(name, weights=True), backend, dtype, 512), []
+        for text in passages(name, 1000):
+            batch, blocks = scattered_batch([(len(text), len(text))])
+            batch.token_ids.copy_(text)
+            hidden = model.forward(batch, torch.zeros(model.kv_shape(blocks, 16), dtype=dtype))
+            rows.append(model.logits(hidden).double().log_softmax(-1))
+        return torch.cat(rows)
+
+    right = logprobs(floats, torch.float32)
+    ours, unrounded, torchs = (
+        float((right.exp() * (right - logprobs(each, torch.bfloat16))).sum(dim=1).mean())
+        for each in (fixed, floats, REFERENCE)
+    )
+    with capsys.disabled():
+        print(f"\n{size}: KL {ours:.1e}; as floats {unrounded:.1e}; torch {torchs:.1e}")
+    assert ours < torchs / 10

@@ -44,6 +44,24 @@ struct Strip {
   const char* key_bytes;  // this strip's turn in reading the block's keys from end to end
 };
 
+// A core reads several runs of memory at once faster than it reads one.
+constexpr Index kRuns = 4;
+
+// As `Prefetch`, for runs that lie anywhere. They take turns, a cache line at a time.
+template <Index Bytes>
+struct InTurns {
+  ALWAYS_INLINE void ask(int) {
+    UNROLL for (Index byte = 0; byte < Bytes; byte += 64) {
+      const char* first = next[0];
+      __builtin_prefetch(first, 0, 2);
+      UNROLL for (Index i = 1; i < kRuns; i++) next[i - 1] = next[i];
+      next[kRuns - 1] = first + std::min<Index>(Bytes, 64);
+    }
+  }
+
+  const char* next[kRuns];
+};
+
 // For a few rows, as in decoding: multiply straight from the pool, while the next chunk arrives.
 template <class T>
 class PoolChunk {
@@ -58,16 +76,15 @@ class PoolChunk {
   static void prepare(X*, Index) {}
 
   void open(Index first, Index tokens) {
-    strip_count_ = ceil_div(tokens, kStrip);
-    const Index end = round_up(context_.end, kStrip);
-    for (Index i = 0; i < strip_count_; i++) {
-      strips_[i] = Strip<T>(kv_, context_, first + i * kStrip);
-      Index token = first + i * kStrip + kLeadTokens, beyond = following_.begin + token - end;
+    const Index strips = ceil_div(tokens, kStrip), end = round_up(context_.end, kStrip);
+    for (Index i = 0; i < strips; i++) strips_[i] = Strip<T>(kv_, context_, first + i * kStrip);
+    for (Index i = 0; i < strips + kRuns - 1; i++) {
+      Index token = first + (i + kLeadStrips) * kStrip, beyond = following_.begin + token - end;
       Strip<T> later = token < end                ? Strip<T>(kv_, context_, token)
                        : beyond < following_.end ? Strip<T>(kv_, following_, beyond)
-                                                 : strips_[i];
-      ahead_[2 * i] = later.key_bytes;
-      ahead_[2 * i + 1] = as_bytes(later.values.data);
+                                                 : strips_[0];
+      later_keys_[i] = later.key_bytes;
+      later_values_[i] = as_bytes(later.values.data);
     }
   }
 
@@ -77,7 +94,7 @@ class PoolChunk {
     const Index dim = kv_.dim;
     for (Index token = 0; token < tokens; token += kWidth) {
       Index strip = token / kStrip, column = token % kStrip;
-      Prefetch<1, 2 * kWidth * sizeof(T)> ahead{ahead_[strip] + column * dim * sizeof(T)};
+      auto ahead = in_turns<kWidth>(later_keys_ + strip, column * dim);
       multiply_tile<R, kStripVecs>(queries, strips_[strip].keys.from(0, column), dim, {},
                                    scores.from(0, token), ahead);
     }
@@ -100,25 +117,32 @@ class PoolChunk {
   }
 
  private:
-  // Scoring gets through strips twice as fast as prefetching, which needs a start.
-  static constexpr Index kLeadTokens = kTokens / 2 + kStrip;
+  static constexpr Index kLeadStrips = 2;
+
+  // While a strip is multiplied, a part of each of several later ones is read: the last part of
+  // the nearest. `done` of its values have been multiplied already, `Width` pairs at a time.
+  template <Index Width>
+  ALWAYS_INLINE auto in_turns(const char* const* later, Index done) const {
+    InTurns<2 * Width * sizeof(T)> ahead;
+    UNROLL for (Index i = 0; i < kRuns; i++) {
+      ahead.next[i] = later[i] + ((kRuns - 1 - i) * kStrip * kv_.dim + done) * sizeof(T) / kRuns;
+    }
+    return ahead;
+  }
 
   template <int R, int V>
   ALWAYS_INLINE void mix_columns(Rows<const X> weights, Index token, Index depth, Index column,
                                  Rows<float> sums) const {
     Index strip = token / kStrip;
-    const char* later = ahead_[strip_count_ + strip] + column * kStrip * sizeof(T);
-    Prefetch<1, 2 * V * kLanes * sizeof(T)> ahead{later};
+    auto ahead = in_turns<V * kLanes>(later_values_ + strip, column * kStrip);
     multiply_tile<R, V>(weights.from(0, token), strips_[strip].values.from(0, column), depth,
                         sums.from(0, column), sums.from(0, column), ahead);
   }
 
   const KvLayer& kv_;
   const Context &context_, &following_;
-  Index strip_count_ = 0;
   Strip<T> strips_[kTokens / kStrip];
-  // Each strip is multiplied twice, and each time prefetches the next half of a later one.
-  const char* ahead_[2 * kTokens / kStrip];
+  const char *later_keys_[kTokens / kStrip + kRuns], *later_values_[kTokens / kStrip + kRuns];
 };
 
 // A chunk's keys and values in whole panels, in the form that is multiplied fastest.

@@ -41,7 +41,7 @@ ALWAYS_INLINE Vec column_squares(Panel<const BFloat, Streams> panel, Index depth
   return sums[0] + sums[1];
 }
 
-// Rounds `count` values, then zeros up to a whole vector, and returns their step. It works in place.
+// Rounds `count` values, in place if need be, then zeros up to a whole vector. Returns their step.
 ALWAYS_INLINE float round_run(Fixed* to, const float* from, Index count) {
   Vec squares{};
   for (Index i = 0; i < count; i += kLanes) {
@@ -51,7 +51,8 @@ ALWAYS_INLINE float round_run(Fixed* to, const float* from, Index count) {
   const float step = step_for(splat(lane_sum(squares)))[0];
   const Vec inverse = splat(1 / step);
   for (Index i = 0; i < count; i += kLanes) {
-    store(to + i, __builtin_convertvector(in_steps(load_up_to(from + i, count - i), inverse), Shorts));
+    const Bits rounded = in_steps(load_up_to(from + i, count - i), inverse);
+    store(to + i, __builtin_convertvector(rounded, Shorts));
   }
   return step;
 }
@@ -74,7 +75,8 @@ ALWAYS_INLINE void multiply_fixed_tile(FixedRows x, Panel<const Fixed, Streams> 
   UNROLL for (int r = 0; r < R; r++) {
     UNROLL for (int v = 0; v < V; v++) sums[r][v] = Ints{};
   }
-  for (const Fixed* end = x.values.data + depth; x.values.data != end; panel.data += 2 * panel.width) {
+  const Fixed* end = x.values.data + depth;
+  for (; x.values.data != end; panel.data += 2 * panel.width) {
     UNROLL for (int s = 0; s < Streams; s++, x.values.data += 2) {
       ahead.ask(s);
       Bits columns[V];

@@ -19,7 +19,7 @@ constexpr Index kMostRows = 256;
 struct Span {
   Fixed values[kSpan];
   float step;
-  char padding[60];
+  char padding[60];  // to whole cache lines
 };
 
 template <class T>
@@ -31,7 +31,8 @@ template <int R, class Ahead>
 NEVER_INLINE void multiply(const Span* x, const Fixed* staged, Index depth, const float* steps,
                            const Rows<const float>& base, const Rows<float>& out,
                            const Ahead& ahead) {
-  const FixedRows rows{{x->values, sizeof *x / sizeof(Fixed)}, {&x->step, sizeof *x / sizeof(float)}};
+  const FixedRows rows{{x->values, sizeof(Span) / sizeof(Fixed)},
+                       {&x->step, sizeof(Span) / sizeof(float)}};
   multiply_fixed_tile<R>(rows, staged_at(staged), depth, steps, base, out, ahead);
 }
 
@@ -105,7 +106,8 @@ void measure_steps(Team& team, const StepsArgs& args, Extent extent) {
     for (Index column = 0; column < kPanelWidth; column += kLanes) {
       Vec longest{};
       for (Index first = 0; first < depth; first += kSpan) {
-        const Vec squares = column_squares(panel.from(first, column), std::min(kSpan, depth - first));
+        const Index count = std::min(kSpan, depth - first);
+        const Vec squares = column_squares(panel.from(first, column), count);
         longest = larger(squares, longest) + squares * 0.f;  // keeps a NaN
       }
       store(args.steps + index * kPanelWidth + column, step_for(longest));
@@ -115,14 +117,16 @@ void measure_steps(Team& team, const StepsArgs& args, Extent extent) {
 
 bool multiply_in_fixed_point(Team& team, const LinearArgs& args, Index rows) {
   if (!args.matrix.steps || rows <= kTileRows) return false;
-  const Index panel_bytes = padded_depth(args.matrix) * kPanelWidth * sizeof(BFloat);
-  const Footprint footprint{kRowBlockBytes / kMostRows, panel_bytes,
+  const Index panels = ceil_div(args.matrix.outputs, kPanelWidth);
+  const Index for_every_thread = rows * panels / (4 * team.size());
+  const Footprint footprint{std::clamp(for_every_thread, kFewestBlockRows, kMostRows),
+                            padded_depth(args.matrix) * kPairBytes<BFloat> / 2,
                             (kSpan / 2 + kMostRows + kTileRows) * kPanelWidth};
   for_each_panel(team, args, rows, footprint, FixedProduct(team, args, rows));
   return true;
 }
 #else
-void measure_steps(Team&, const StepsArgs&, Extent) { require(false, "needs integer dot products"); }
+void measure_steps(Team&, const StepsArgs&, Extent) { require(false, "no fixed point here"); }
 
 bool multiply_in_fixed_point(Team&, const LinearArgs&, Index) { return false; }
 #endif

@@ -123,7 +123,8 @@ bool product(Team& team, const LinearArgs& args, Index all_rows) {
       ahead += step * (depth / kCodeRoundDepth);
     });
   };
-  const Footprint footprint{row_bytes, share * kMatrixStreams, factor_floats(matrix)};
+  const Footprint footprint{rows_in_cache(row_bytes), share * kMatrixStreams,
+                            factor_floats(matrix)};
   for_each_panel(team, args, all_rows, footprint, multiply_panel);
   return true;
 }

@@ -10,6 +10,8 @@ namespace {
 // From three tiles, widening a panel once is cheaper than widening it in every tile, except with
 // AVX2, where widening runs beside the multiplications.
 constexpr Index kTilesWorthWidening = 3;
+// So few rows take no longer to multiply than their panel does to expand.
+constexpr Index kRowsLikeStaging = 2;
 
 // These are never inlined, so that each loop has the registers to itself.
 template <int R, class X, class W, class Ahead>
@@ -46,7 +48,8 @@ class Product {
         panel_bytes_(depth_ * kPanelWidth * sizeof(W)) {}
 
   void run(Team& team, Index rows) const {
-    const Footprint footprint{depth_ * Index{sizeof(X)}, panel_bytes_, kStagedDepth * kPanelWidth};
+    const Footprint footprint{rows_in_cache(depth_ * sizeof(X)), panel_bytes_,
+                              kStagedDepth * kPanelWidth};
     for_each_panel(team, args_, rows, footprint, [&](auto... where) { multiply_panel(where...); });
   }
 
@@ -57,20 +60,23 @@ class Product {
     const bool widens = kWidens && tiles >= kTilesWorthWidening;
     if constexpr (kPaired<W>) {
       if (matrix_.outliers) {
-        auto in_stages_at = [&](auto* scratch) {
-          in_stages<kStoredStreams>(row, rows, index, out, scratch, Expander(matrix_, index));
+        auto in_stages_at = [&](auto* scratch, auto halves) {
+          Expander expander(matrix_, index);
+          in_stages<kStoredStreams, halves>(row, rows, index, out, scratch, expander);
         };
         if constexpr (kWidens) {
-          if (widens) return in_stages_at(staged);
+          if (widens) return in_stages_at(staged, std::false_type{});
         }
-        return in_stages_at(reinterpret_cast<W*>(staged));
+        W* pairs = reinterpret_cast<W*>(staged);
+        if (rows <= kRowsLikeStaging) return in_stages_at(pairs, std::true_type{});
+        return in_stages_at(pairs, std::false_type{});
       }
     }
     if constexpr (kWidens) {
-      auto widen_part = [&](Index first, Index depth, MatrixPanel<float> to) {
+      auto widened = [&](Index first, Index depth, MatrixPanel<float> to) {
         stage_panel<kPanelWidth>(panel.from(first, 0), depth, to);
       };
-      if (widens) return in_stages<kMatrixStreams>(row, rows, index, out, staged, widen_part);
+      if (widens) return in_stages<kMatrixStreams, false>(row, rows, index, out, staged, widened);
     }
     const float* bias = bias_of(matrix_, index);
     // Several tiles share out the reading of the next panel.
@@ -83,19 +89,26 @@ class Product {
     });
   }
 
-  // `stage` puts a part of the panel in `staged`. The tiles share out the reading of the next part.
-  template <int Streams, class T, class Stage>
+  // `stage` puts a part of the panel in `staged`. The tiles share out the reading of the next part,
+  // or else the only tile and `stage` go `Halves`.
+  template <int Streams, bool Halves, class T, class Stage>
   NEVER_INLINE void in_stages(Index row, Index rows, Index index, Rows<float> out, T* staged,
                               Stage stage) const {
-    constexpr Index kMostStep = kPairBytes / (std::is_same_v<T, W> ? 1 : kTilesWorthWidening);
-    const Index step = ceil_div(kPairBytes, ceil_div(rows, kTileRows));
+    constexpr Index kFewestReaders = std::is_same_v<T, W> ? 1 + Halves : kTilesWorthWidening;
+    constexpr Index kMostStep = kPairBytes / kFewestReaders;
+    const Index step = ceil_div(kPairBytes, ceil_div(rows, kTileRows) + Halves);
     const auto panel = panel_of<W>(matrix_, index);
     Rows<const float> base{bias_of(matrix_, index), 0};
     for (Index first = 0; first < depth_; first += kStagedDepth, base = out) {
       const Index end = std::min(first + kStagedDepth, depth_);
       const Index used = std::min(end, matrix_.inputs) - first;
-      stage(first, end - first, staged_at(staged));
       Prefetch<Streams, kMostStep> ahead{as_bytes(panel.at(end, 0)), step, stream_bytes(panel)};
+      if constexpr (Halves) {
+        stage(first, end - first, staged_at(staged), Unchanged{}, ahead);
+        ahead.next += step * ((end - first) / kRoundDepth);
+      } else {
+        stage(first, end - first, staged_at(staged));
+      }
       for_each_tile(rows, [&](Index r, auto height) {
         Rows<const X> x = x_.from(row + r, first);
         multiply_staged<height>(x, staged, used, base.from(r), out.from(r), ahead);

@@ -19,8 +19,12 @@ constexpr Index kStagedDepth = 6144 / kPanelWidth;
 constexpr Index kStreamAheadBytes = 768;
 
 struct Footprint {
-  Index row_bytes, panel_bytes, scratch_floats;
+  Index most_rows, panel_bytes, scratch_floats;
 };
+
+inline Index rows_in_cache(Index row_bytes) {
+  return std::max(kRowBlockBytes / row_bytes, kFewestBlockRows);
+}
 
 // Calls `multiply(row, rows, panel, out, scratch)` for every panel and block of rows.
 template <class Multiply>
@@ -50,8 +54,8 @@ void for_each_panel(Team& team, const LinearArgs& args, Index all_rows, Footprin
     }
   };
 
-  const Index most_rows = std::max(kRowBlockBytes / footprint.row_bytes, kFewestBlockRows);
-  const Index block_rows = round_up(ceil_div(all_rows, ceil_div(all_rows, most_rows)), kTileRows);
+  const Index blocks = ceil_div(all_rows, footprint.most_rows);
+  const Index block_rows = round_up(ceil_div(all_rows, blocks), kTileRows);
   const Index item_panels =
       all_rows > kTileRows ? 1 : ceil_div(kItemBytes, footprint.panel_bytes << gated);
   const Index items_per_block = ceil_div(panels, item_panels);

@@ -79,7 +79,7 @@ void multiply_as_floats(Team& team, const LinearArgs& args, Index all_rows) {
       });
     }
   };
-  const Footprint footprint{matrix.inputs * Index{sizeof(float)}, matrix.inputs * kPanelWidth,
+  const Footprint footprint{rows_in_cache(matrix.inputs * 4), matrix.inputs * kPanelWidth,
                             kStagedDepth * kPanelWidth + factor_floats(matrix)};
   for_each_panel(team, args, all_rows, footprint, multiply_panel);
 }

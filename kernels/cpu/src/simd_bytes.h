@@ -65,7 +65,8 @@ ALWAYS_INLINE void add_dots(Ints& sum, Bits a, Bits b) {
 
 ALWAYS_INLINE void add_pair_dots(Ints& sum, Bits a, Bits b) {
   Ints dots;
-  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(dots) : "x"(a), "x"(b));
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+               : "+x"(sum), "=&x"(dots) : "x"(a), "x"(b));
 }
 
 ALWAYS_INLINE Bits join_low_halves(Bits first, Bits second) {

@@ -19,7 +19,8 @@ constexpr int kMatrixStreams = 8;
 constexpr Index kStreamGapBytes = 21 * 64;
 
 template <class T>
-constexpr bool kPaired = std::is_same_v<const T, const BFloat> || std::is_same_v<const T, const Fixed>;
+constexpr bool kPaired =
+    std::is_same_v<const T, const BFloat> || std::is_same_v<const T, const Fixed>;
 
 // The form in which the processor multiplies values of type T fastest.
 template <class T>
