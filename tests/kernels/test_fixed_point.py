@@ -1,4 +1,4 @@
-"""The CPU's products of bfloat16 as 16-bit integers: exact as described, and finer than bfloat16."""
+"""The CPU's products in fixed point: exactly as described, and finer than bfloat16."""
 
 import pytest
 import torch

@@ -102,19 +102,9 @@ class Attention {
       const Item& item = items_[index];
       float* own = scratch + thread * floats;
       Running running{item.parts > 1 ? partials.from(item.partial) : Rows<float>{own, stride_}};
-      if (is_regular(args_.kv) && item.queries * group_ <= kMostPoolRows) {
-        const Item& following = items_[std::min(index + 1, items_.size() - 1)];
-        PoolChunk<T> chunk(args_.kv, item.context, following.context);
+      with_chunk<T>(index, own + own_floats, [&](auto chunk) {
         attend(item, chunk, running, own + row_floats);
-#if BATONKV_INTEGER_DOTS
-      } else if (std::is_same_v<T, BFloat> && is_regular(args_.kv) && args_.fixed_point) {
-        FixedChunk chunk(args_.kv, item.context, own + own_floats);
-        attend(item, chunk, running, own + row_floats);
-#endif
-      } else {
-        StagedChunk<T> chunk(args_.kv, item.context, own + own_floats);
-        attend(item, chunk, running, own + row_floats);
-      }
+      });
       if (item.parts == 1) finish(item, running);
     });
     if (partial_rows_ == 0) return;
@@ -124,6 +114,22 @@ class Attention {
   }
 
  private:
+  // Calls `body` with the way to read its context that suits an item.
+  template <class T, class Body>
+  void with_chunk(size_t index, float* scratch, Body body) const {
+    const KvLayer& kv = args_.kv;
+    const Item &item = items_[index], &following = items_[std::min(index + 1, items_.size() - 1)];
+    if (is_regular(kv) && item.queries * group_ <= kMostPoolRows) {
+      return body(PoolChunk<T>(kv, item.context, following.context));
+    }
+#if BATONKV_INTEGER_DOTS
+    if constexpr (std::is_same_v<T, BFloat>) {
+      if (args_.fixed_point && is_regular(kv)) return body(FixedChunk(kv, item.context, scratch));
+    }
+#endif
+    body(StagedChunk<T>(kv, item.context, scratch));
+  }
+
   Index first_visible(Index position) const {
     return args_.window ? std::max<Index>(position + 1 - args_.window, 0) : 0;
   }
