@@ -139,6 +139,7 @@ async def follow(link: RankLink, engine: "Engine", own: "OwnRank", samples: bool
     from ..engine.execution.changes import StepReader
 
     calls, steps = dict[int, asyncio.Task[None]](), StepReader(samples)
+    reports = samples
 
     async def answer(id: int, call: KvCall) -> None:
         try:
@@ -161,12 +162,14 @@ async def follow(link: RankLink, engine: "Engine", own: "OwnRank", samples: bool
         link.send(RankAnswer(id))
 
     async def finish(step: Future[StepResult]) -> None:
+        nonlocal reports
         try:
             result = await asyncio.wrap_future(step)
         except RuntimeError:  # if a collective has lost a rank, the leader says which, and leaves
+            reports = False  # or it would take the next step's tokens for this one's
             await asyncio.sleep(_NODE_ENDS_S)
             raise
-        if samples:
+        if reports:
             link.send(Done(result))
 
     try:

@@ -74,10 +74,20 @@ class Runner:
         self._thread = self._reader = ThreadPoolExecutor(1, "compute", bind_thread, (device,))
         if device.type != "cpu":
             self._reader = ThreadPoolExecutor(1, "results", bind_thread, (device,))
-        self._read_stream = SideStream(device)
+        self._read_stream, self._is_out_of_step = SideStream(device), False
 
     def launch(self, step: Step) -> Future[StepResult]:
-        return self._reader.submit(self._read, self._thread.submit(self._queue, step))
+        return self._reader.submit(self._read, self._thread.submit(self._queue_in_turn, step))
+
+    def _queue_in_turn(self, step: Step) -> _Queued:
+        """Ranks pair their exchanges by order, so the others would take it for one that failed."""
+        if self._is_out_of_step:
+            raise RuntimeError("an earlier step has failed on this rank")
+        try:
+            return self._queue(step)
+        except Exception:
+            self._is_out_of_step = self._model.shard.node.ranks > 1
+            raise
 
     @torch.inference_mode()
     def _queue(self, step: Step) -> _Queued:
