@@ -97,7 +97,7 @@ class CpuBackend(Backend[PackedMatrix]):
 
     def _steps(self, plain: PackedMatrix, panels: int) -> Tensor | None:
         """Each output's unit in fixed point. A matrix with an absurd weight stays with floats."""
-        steps = torch.empty(panels * self.library.panel_width)
+        steps = torch.empty(panels * self.library.panel_width, dtype=torch.float32)
         self.library.run_once(Call("measure_steps", panels, (steps, *plain)))
         return steps if steps.isfinite().all() else None
 

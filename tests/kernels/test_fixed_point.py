@@ -5,11 +5,15 @@ import torch
 from torch.nn import functional
 
 from batonkv.bench.quality import passages
+from batonkv.checkpoint.config import ModelShape
 from batonkv.checkpoint.files import find_model
+from batonkv.kernels.backend import UNSCALED
 from batonkv.kernels.cpu.backend import CpuBackend
 from batonkv.kernels.cpu.library import runnable_libraries
 from batonkv.kernels.reference import ReferenceBackend
+from batonkv.kernels.selfcheck import KernelUses, MismatchError, check_kernels
 from support.batches import blank_batch, scattered_batch, scattered_kv
+from support.latent import assert_trials_agree, odd_sizes
 from support.nodes import built_model
 
 REFERENCE = ReferenceBackend(torch.device("cpu"))
@@ -98,6 +102,34 @@ def test_a_matrix_with_an_absurd_weight_is_multiplied_as_floats(backend):
     assert torch.equal(backend.linear(torch.eye(32), backend.pack(weight)), weight.T.float())
 
 
+def test_packing_does_not_depend_on_torchs_default_dtype(backend):
+    weight, x = torch.randn(64, 32).bfloat16(), torch.randn(9, 32)
+    torch.set_default_dtype(torch.float64)  # a narrower one would fail by overrunning the heap
+    try:
+        matrix = backend.pack(weight)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert matrix.steps.dtype == torch.float32
+    assert torch.equal(backend.linear(x, matrix), backend.linear(x, backend.pack(weight)))
+
+
+def test_the_self_check_reaches_it(backend, monkeypatch):
+    uses, pack = KernelUses(ModelShape(99, 32, 32, 1, 2, 1, 16, 256)), backend.pack
+    check_kernels(backend, uses, torch.bfloat16, 16)
+
+    def overflowing(*tensors):
+        matrix = pack(*tensors)
+        return matrix._replace(steps=matrix.steps / 16)
+
+    monkeypatch.setattr(backend, "pack", overflowing)
+    with pytest.raises(MismatchError, match="linear"):
+        check_kernels(backend, uses, torch.bfloat16, 16)
+
+
+def test_the_matrices_of_latent_attention_may_fill_no_vector(backend):
+    assert_trials_agree(backend, odd_sizes("mistral4"), 1e-2, torch.bfloat16, block_size=5)
+
+
 def test_a_captured_gate_is_as_the_plain_one(backend):
     x, matrix = torch.randn(300, 200), backend.pack(torch.randn(256, 200).bfloat16())
 
@@ -122,6 +154,19 @@ def test_attention_is_finer_than_bfloat16_could_hold(
         queries = 2 * torch.randn(len(batch.slots), kv_heads * group * dim)
         exact = REFERENCE.attention(queries, plain, batch, dim**-0.5, window)
         assert error(backend.attention(queries, kv, batch, dim**-0.5, window), exact) < 2**-10
+
+
+@pytest.mark.parametrize("dim", [48, 512])
+def test_a_soft_cap_and_sinks_apply_and_a_spoilt_sequence_spoils_no_other(backend, dim):
+    lengths = [(290, 40), (61, 29)]
+    batch, kv = scattered_kv(backend, lengths, 16, 1, dim, torch.bfloat16)
+    _, plain = scattered_kv(REFERENCE, lengths, 16, 1, dim, torch.bfloat16)
+    queries = torch.randn(69, 2 * dim)
+    rest = batch, dim**-0.5, 270, 1.5, UNSCALED, torch.tensor([4.0, -1.0])
+    before = backend.attention(queries, kv, *rest)
+    assert error(before, REFERENCE.attention(queries, plain, *rest)) < 2**-10
+    queries[:40], kv[batch.block_table[: batch.table_starts[1]].long()] = torch.nan, torch.nan
+    assert torch.equal(backend.attention(queries, kv, *rest)[40:], before[40:])
 
 
 @pytest.mark.real
