@@ -17,7 +17,7 @@ void read_memory(Team& team, const ReadArgs& args, Extent extent) {
   });
 }
 
-// Does `rows` times `products` multiply-adds in registers, as a bf16 model's kernels would.
+// Does `rows` times `products` multiply-adds in registers, as a bf16 model's float kernels would.
 void multiply_registers(Team& team, const MultiplyArgs& args, Extent extent) {
   constexpr int kSums = kTileRows * kTileVecs, kEach = kSums * kLanes * (kMultipliesPairs ? 2 : 1);
   team.for_each(extent.rows, [&](Index row, int) {
