@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from support.models import save_tiny_model
 from support.timeouts import pytest_timeout_set_timer  # noqa: F401
 
 torch.set_num_threads(1)  # its spinning threads crawl beside the processes under test
+# A shell's background job ignores Ctrl-C, and the processes under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
