@@ -10,7 +10,7 @@ import torch
 from ..common.errors import StartupError
 from .backend import Backend
 from .cpu.backend import CpuBackend
-from .cpu.library import runnable_libraries
+from .cpu.library import fastest_instruction_set, runnable_libraries
 from .reference import ReferenceBackend
 from .selfcheck import KernelUses
 
@@ -91,7 +91,7 @@ def _cpu_backend(name: str, device: torch.device, threads: int) -> CpuBackend:
         raise StartupError(f"the {name} backend cannot run on the device {device}")
     if not libraries:
         raise StartupError(_NOT_BUILT)
-    instruction_set = name.partition("-")[2] or list(libraries)[-1]
+    instruction_set = name.partition("-")[2] or fastest_instruction_set()
     if instruction_set not in libraries:
         choices = ", ".join(f"cpu-{runnable}" for runnable in libraries)
         raise StartupError(f"this machine cannot run the backend {name!r}; it has {choices}")

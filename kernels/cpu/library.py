@@ -33,13 +33,19 @@ def words(arguments: Sequence[Argument]) -> list[int | float]:
 
 @functools.cache
 def runnable_libraries() -> dict[str, str]:
-    """The path of each library that was built and that this processor runs, the fastest last."""
+    """The path of each library that was built and that this processor runs, the newest last."""
     specs = {name: find_spec(f"{__package__}._{name}") for name in INSTRUCTION_SETS}
     paths = {name: spec.origin for name, spec in specs.items() if spec and spec.origin}
     if "portable" not in paths:
         return {}
     level = ctypes.CDLL(paths["portable"]).batonkv_processor_level()
     return {name: paths[name] for name in INSTRUCTION_SETS[: level + 1] if name in paths}
+
+
+def fastest_instruction_set() -> str:
+    libraries = runnable_libraries()
+    fast_bf16 = ctypes.CDLL(libraries["portable"]).batonkv_has_fast_bf16()
+    return [name for name in libraries if fast_bf16 or name != "avx512bf16"][-1]
 
 
 class Library:

@@ -7,13 +7,15 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from batonkv.common.errors import StartupError
 from batonkv.kernels import choice
-from batonkv.kernels.cpu.library import runnable_libraries
+from batonkv.kernels.cpu import library
+from batonkv.kernels.cpu.library import INSTRUCTION_SETS, runnable_libraries
 from support.batches import blank_batch, scattered_batch, scattered_kv, staged
 
 CPU = torch.device("cpu")
@@ -32,8 +34,21 @@ def backend():
 
 
 def test_auto_takes_the_best_instruction_set_and_keeps_torch_to_one_thread():
-    assert choice.choose_backend("auto", CPU, 2).name == f"cpu-{list(runnable_libraries())[-1]}"
+    best = list(runnable_libraries())[-1]
+    if best == "avx512bf16" and "AuthenticAMD" not in Path("/proc/cpuinfo").read_text():
+        best = "avx512"
+    assert choice.choose_backend("auto", CPU, 2).name == f"cpu-{best}"
     assert torch.get_num_threads() == 1
+
+
+@pytest.mark.parametrize(("fast_bf16", "expected"), [(1, "avx512bf16"), (0, "avx512")])
+def test_the_bf16_build_is_passed_over_where_its_instruction_is_slow(
+    fast_bf16, expected, monkeypatch
+):
+    portable = SimpleNamespace(batonkv_has_fast_bf16=lambda: fast_bf16)
+    monkeypatch.setattr(library.ctypes, "CDLL", lambda _: portable)
+    monkeypatch.setattr(library, "runnable_libraries", lambda: dict.fromkeys(INSTRUCTION_SETS))
+    assert library.fastest_instruction_set() == expected
 
 
 def test_an_instruction_set_can_be_forced():

@@ -173,7 +173,7 @@ def test_a_soft_cap_and_sinks_apply_and_a_spoilt_sequence_spoils_no_other(backen
 @pytest.mark.parametrize("size", ["135M", "360M", "1.7B"])
 def test_a_real_model_loses_far_less_than_in_torchs_bfloat16(size, capsys):
     name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-    build = [*runnable_libraries().items()][-1]
+    build = [each for each in runnable_libraries().items() if each[0] != "avx512bf16"][-1]
     fixed, floats = CpuBackend(*build, 2, fixed_point=True), CpuBackend(*build, 2)
     if not fixed.fixed_point:
         pytest.skip("it multiplies in another way on this processor")

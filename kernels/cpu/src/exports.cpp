@@ -93,17 +93,26 @@ EXPORT int batonkv_processor_level() {
 #endif
 }
 
+// Only AMD's BF16 instruction keeps up with fixed point. Ask the portable build.
+EXPORT int batonkv_has_fast_bf16() {
+#if defined(__x86_64__)
+  return batonkv_processor_level() == 3 && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 EXPORT int batonkv_panel_width() { return kPanelWidth; }
 
 EXPORT int batonkv_matrix_streams() { return kMatrixStreams; }
 
 EXPORT int batonkv_stream_gap_bytes() { return kStreamGapBytes; }
 
-// Whether fixed point is the fastest way to multiply bf16. AMD's own instruction for it keeps up.
+// Whether fixed point is this build's fastest way to multiply bf16.
 EXPORT int batonkv_prefers_fixed_point() {
 #if BATONKV_INTEGER_DOTS
   __builtin_cpu_init();
-  return has_integer_dots() && (!kMultipliesPairs || __builtin_cpu_is("intel"));
+  return has_integer_dots() && !kMultipliesPairs;
 #else
   return false;
 #endif

@@ -67,7 +67,7 @@ NEVER_INLINE void multiply(RoundedRows x, Codes<E> codes, const GroupFactors* fa
         Bits columns[V];
         if (R > 2) asm("" : "+r"(codes.round));  // load a word again rather than spill it
         UNROLL for (Index byte = 0; byte < codes.kShareBytes; byte += 64) {
-          __builtin_prefetch(ahead + d / 4 * codes.stream_bytes + byte, 0, 2);
+          prefetch_weights(ahead + d / 4 * codes.stream_bytes + byte);
         }
         UNROLL for (int v = 0; v < V; v++) columns[v] = quartet(codes, d, v * kLanes);
         UNROLL for (int r = 0; r < R; r++) {

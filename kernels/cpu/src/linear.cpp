@@ -68,7 +68,10 @@ class Product {
           if (widens) return in_stages_at(staged, std::false_type{});
         }
         W* pairs = reinterpret_cast<W*>(staged);
-        if (rows <= kRowsLikeStaging) return in_stages_at(pairs, std::true_type{});
+        // On AMD's processors, reading ahead while expanding pays at any number of rows.
+        if (kMultipliesPairs || rows <= kRowsLikeStaging) {
+          return in_stages_at(pairs, std::true_type{});
+        }
         return in_stages_at(pairs, std::false_type{});
       }
     }
@@ -90,7 +93,7 @@ class Product {
   }
 
   // `stage` puts a part of the panel in `staged`. The tiles share out the reading of the next part,
-  // or else the only tile and `stage` go `Halves`.
+  // and with `Halves` so does `stage`.
   template <int Streams, bool Halves, class T, class Stage>
   NEVER_INLINE void in_stages(Index row, Index rows, Index index, Rows<float> out, T* staged,
                               Stage stage) const {

@@ -21,7 +21,7 @@ struct Group {
 // for the same place in the slot that comes next, `ahead` values on.
 template <class W>
 ALWAYS_INLINE Vec read(const W* from, Index ahead) {
-  __builtin_prefetch(from + ahead, 0, 2);
+  prefetch_weights(from + ahead);
   return widen(from);
 }
 

@@ -60,7 +60,7 @@ struct Prefetch {
   ALWAYS_INLINE void ask(int stream) {
     if (stream >= Streams) return;
     UNROLL for (Index byte = 0; byte < Bytes; byte += 64) {
-      __builtin_prefetch(next + stream * stream_stride + byte, 0, 2);
+      prefetch_weights(next + stream * stream_stride + byte);
     }
     if (stream == Streams - 1) next += step;
   }
