@@ -1,5 +1,7 @@
 """The CPU's products in fixed point: exactly as described, and finer than bfloat16."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn import functional
@@ -25,8 +27,11 @@ def backend(request):
     backend = CpuBackend(
         request.param, runnable_libraries()[request.param], threads=3, fixed_point=True
     )
+    if request.param == "avx512":
+        assert backend.fixed_point == ("avx512_vnni" in Path("/proc/cpuinfo").read_text())
+    else:
+        assert backend.fixed_point == (request.param == "avx2")
     if not backend.fixed_point:
-        assert request.param != "avx2"
         pytest.skip("it multiplies in another way on this processor")
     return backend
 

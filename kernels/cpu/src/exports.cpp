@@ -93,7 +93,7 @@ EXPORT int batonkv_processor_level() {
 #endif
 }
 
-// Only AMD's BF16 instruction keeps up with fixed point. Ask the portable build.
+// BF16 is only known to keep up with fixed point on AMD. Ask the portable build.
 EXPORT int batonkv_has_fast_bf16() {
 #if defined(__x86_64__)
   return batonkv_processor_level() == 3 && __builtin_cpu_is("amd");
