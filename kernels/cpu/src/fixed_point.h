@@ -59,8 +59,6 @@ ALWAYS_INLINE float round_run(Fixed* to, const float* from, Index count) {
 
 // Rows of whole numbers, and what one is worth in each.
 struct FixedRows {
-  FixedRows from(Index row) const { return {values.from(row), steps.from(row)}; }
-
   Rows<const Fixed> values;
   Rows<const float> steps;
 };

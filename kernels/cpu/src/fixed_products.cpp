@@ -22,18 +22,13 @@ struct Span {
   char padding[60];  // to whole cache lines
 };
 
-template <class T>
-constexpr MatrixPanel<T> staged_at(T* scratch) {
-  return {scratch, kPanelWidth, kSpan / kMatrixStreams * kPanelWidth};
-}
-
 template <int R, class Ahead>
 NEVER_INLINE void multiply(const Span* x, const Fixed* staged, Index depth, const float* steps,
                            const Rows<const float>& base, const Rows<float>& out,
                            const Ahead& ahead) {
   const FixedRows rows{{x->values, sizeof(Span) / sizeof(Fixed)},
                        {&x->step, sizeof(Span) / sizeof(float)}};
-  multiply_fixed_tile<R>(rows, staged_at(staged), depth, steps, base, out, ahead);
+  multiply_fixed_tile<R>(rows, staged_at(staged, kSpan), depth, steps, base, out, ahead);
 }
 
 class FixedProduct {
@@ -75,14 +70,14 @@ class FixedProduct {
     const Rows<float> sums{scratch + kSpan * kPanelWidth / 2, kPanelWidth};
     // Staging and the tiles share out the reading of the next span.
     const Index share = ceil_div(kPairBytes<BFloat>, ceil_div(rows, kTileRows) + kStagingTiles);
-    const Index stream_bytes = panel.stream_stride * sizeof(BFloat);
+    const Index stride = stream_bytes(panel);
     Rows<const float> base{bias_of(matrix_, index), 0};
     for (Index first = 0; first < depth_; first += kSpan, base = sums) {
       const Index depth = std::min(kSpan, depth_ - first);
       const char* next = as_bytes(panel.at(first + depth, 0));
-      Prefetch<Streams, 64 * kStagingTiles> early{next, kStagingTiles * share, stream_bytes};
-      stage(first, depth, staged_at(staged), round, early);
-      Prefetch<Streams, 64> ahead{next + early.step * (depth / kRoundDepth), share, stream_bytes};
+      Prefetch<Streams, 64 * kStagingTiles> early{next, kStagingTiles * share, stride};
+      stage(first, depth, staged_at(staged, kSpan), round, early);
+      Prefetch<Streams, 64> ahead{next + early.step * (depth / kRoundDepth), share, stride};
       const Span* x = x_ + first / kSpan * all_rows_ + row;
       const Rows<float> to = first + depth < depth_ ? sums : out;
       for_each_tile(rows, [&](Index r, auto height) {

@@ -21,16 +21,11 @@ NEVER_INLINE void multiply(Rows<const X> x, const MatrixPanel<const W>& panel, I
   multiply_tile<R, kTileVecs>(x, of_known_width, depth, {bias, 0}, out, ahead);
 }
 
-template <class T>
-constexpr MatrixPanel<T> staged_at(T* scratch) {
-  return {scratch, kPanelWidth, kStagedDepth / kMatrixStreams * kPanelWidth};
-}
-
 template <int R, class X, class T, class Ahead>
 NEVER_INLINE void multiply_staged(Rows<const X> x, const T* staged, Index depth,
                                   const Rows<const float>& base, const Rows<float>& out,
                                   const Ahead& ahead) {
-  multiply_tile<R, kTileVecs>(x, staged_at(staged), depth, base, out, ahead);
+  multiply_tile<R, kTileVecs>(x, staged_at(staged, kStagedDepth), depth, base, out, ahead);
 }
 
 template <class W>
@@ -107,10 +102,10 @@ class Product {
       const Index used = std::min(end, matrix_.inputs) - first;
       Prefetch<Streams, kMostStep> ahead{as_bytes(panel.at(end, 0)), step, stream_bytes(panel)};
       if constexpr (Halves) {
-        stage(first, end - first, staged_at(staged), Unchanged{}, ahead);
+        stage(first, end - first, staged_at(staged, kStagedDepth), Unchanged{}, ahead);
         ahead.next += step * ((end - first) / kRoundDepth);
       } else {
-        stage(first, end - first, staged_at(staged));
+        stage(first, end - first, staged_at(staged, kStagedDepth));
       }
       for_each_tile(rows, [&](Index r, auto height) {
         Rows<const X> x = x_.from(row + r, first);
@@ -119,8 +114,6 @@ class Product {
       });
     }
   }
-
-  static Index stream_bytes(MatrixPanel<const W> panel) { return panel.stream_stride * sizeof(W); }
 
   const LinearArgs& args_;
   const Matrix& matrix_;

@@ -28,6 +28,17 @@ MatrixPanel<const W> panel_of(const Matrix& matrix, Index index) {
           share * round_up(matrix.outputs, kPanelWidth) + kStreamGapBytes / Index{sizeof(W)}};
 }
 
+// A part of a panel, with room for `depth`.
+template <class T>
+constexpr MatrixPanel<T> staged_at(T* scratch, Index depth) {
+  return {scratch, kPanelWidth, depth / kMatrixStreams * kPanelWidth};
+}
+
+template <class W>
+Index stream_bytes(MatrixPanel<const W> panel) {
+  return panel.stream_stride * sizeof(W);
+}
+
 // Each lane holds a pair of weights, so every constant is there twice.
 constexpr uint32_t twice(uint32_t bits) { return bits << 16 | bits; }
 constexpr uint32_t kKeptBits = twice(0x87ff);  // sign, four of the exponent, and the fraction

@@ -79,7 +79,8 @@ void multiply_as_floats(Team& team, const LinearArgs& args, Index all_rows) {
       });
     }
   };
-  const Footprint footprint{rows_in_cache(matrix.inputs * 4), matrix.inputs * kPanelWidth,
+  const Index row_bytes = matrix.inputs * sizeof(float);
+  const Footprint footprint{rows_in_cache(row_bytes), matrix.inputs * kPanelWidth,
                             kStagedDepth * kPanelWidth + factor_floats(matrix)};
   for_each_panel(team, args, all_rows, footprint, multiply_panel);
 }

@@ -69,8 +69,8 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 inline const char* as_bytes(const void* address) { return static_cast<const char*>(address); }
 
-// Intel's processors stream weights fastest into the second-level cache. AMD's, which the BF16 build
-// is for, do into the first.
+// Intel's processors stream weights fastest into the second-level cache. AMD's, which the BF16
+// build is for, do into the first.
 ALWAYS_INLINE void prefetch_weights(const void* address) {
   __builtin_prefetch(address, 0, kMultipliesPairs ? 3 : 2);
 }
