@@ -2,6 +2,7 @@
 
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -130,12 +131,20 @@ def test_a_draining_node_hands_over_its_streams_with_their_kv(server, slow_model
 
 
 def test_a_prefill_node_that_dies_half_way_is_a_cache_miss(server, slow_model):
-    with server.stream(prompt := ids(1500, seed=3), 4) as stream:
-        decode = Server(stream.decode_node)
-        fetched = decode.prompt_tokens("fetched")
-        eventually(lambda: decode.prompt_tokens("fetched") > fetched)
-        server.child_at(stream.prefill_node).kill()
-        assert_greedy(slow_model, prompt, stream.read().tokens[0])
+    def streamed(prompt):
+        with server.stream(prompt, 4) as stream:
+            return stream.read().tokens[0]
+
+    # The reply's headers name the nodes, but a fast machine is nearly done by the time they come.
+    (prefill,) = (server.child_at(each.url) for each in server.nodes("prefill"))
+    fetched = {each: each.prompt_tokens("fetched") for each in server.nodes("decode")}
+    with ThreadPoolExecutor(1) as thread:
+        reply = thread.submit(streamed, prompt := ids(1500, seed=3))
+        (decode,) = eventually(
+            lambda: [each for each in fetched if each.prompt_tokens("fetched") > fetched[each]]
+        )
+        prefill.kill()
+    assert_greedy(slow_model, prompt, reply.result())
     assert decode.metric("batonkv_kv_fetches_total", outcome="broken") == 1
     eventually(lambda: decode.active_blocks() == 0)
 

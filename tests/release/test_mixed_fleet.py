@@ -1,6 +1,7 @@
 """An earlier release's real processes in one fleet with today's, as during an upgrade."""
 
 import json
+import re
 import signal
 import subprocess
 from contextlib import ExitStack
@@ -58,8 +59,9 @@ class Installation:
 
     def assert_runs(self, process):
         process.process.send_signal(signal.SIGUSR2)
-        [line] = eventually(lambda: [x for x in process.log().split("\n") if x[:8] == "loaded ["])
-        files = list(map(Path, json.loads(line.removeprefix("loaded "))))
+        # Only with its newline: so long a line reaches the file a page at a time.
+        [line] = eventually(lambda: re.findall(r"(?m)^loaded (\[.*)\n", process.log()))
+        files = list(map(Path, json.loads(line)))
         assert len(files) > 20 and all(file.is_relative_to(self.site) for file in files)
 
 
